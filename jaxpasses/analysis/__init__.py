@@ -1,0 +1,1 @@
+"""Facts about jaxprs. Nothing here rewrites."""

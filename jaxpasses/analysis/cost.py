@@ -1,0 +1,107 @@
+"""Rough run times, for telling work that is worth skipping from work that is not."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from jaxpasses import ir
+from jaxpasses.analysis import families
+
+_GUESSED_TRIPS = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Machine:
+    """A platform's costs, in seconds."""
+
+    flop: float  # in a matrix product
+    element: float  # a cheap elementwise operation, fused with others
+    byte: float  # to or from memory
+    kernel: float  # starting an operation that is not fused
+    branch: float  # entering a cond, or one more trip of a while loop
+    _bodies: weakref.WeakKeyDictionary[Any, float] = dataclasses.field(
+        default_factory=weakref.WeakKeyDictionary, compare=False, repr=False
+    )
+
+    def traffic(self, atoms: Iterable[ir.Atom]) -> float:
+        """The time to write these values to memory, or to read them."""
+        return self.byte * sum(map(ir.nbytes, atoms))
+
+    def total(self, eqns: Iterable[ir.Eqn]) -> float:
+        return sum(map(self.seconds, eqns))
+
+    def seconds(self, eqn: ir.Eqn) -> float:
+        name = eqn.primitive.name
+        if name in families.VIEWS:
+            return 0.0
+        if name in families.ELEMENTWISE:
+            weight = 1 if name in families.CHEAP_ELEMENTWISE else 10 if name in families.MODERATE_ELEMENTWISE else 50
+            # Even a scalar takes a whole vector instruction.
+            return self.element * weight * max(ir.size(eqn.outvars[0]), 8)
+        inner = [self._body(jaxpr) for jaxpr in ir.nested_jaxprs(eqn)]
+        if name == "scan":
+            return ir.count([eqn.params["length"]]) * (inner[0] + self.kernel)
+        if name == "while":
+            return _GUESSED_TRIPS * (sum(inner) + self.branch)
+        if name == "cond":
+            return self.branch + sum(inner) / len(inner)
+        if inner and name not in families.SCATTERS and not name.startswith("reduce"):
+            return sum(inner)
+        return self.kernel + self._kernel(eqn)
+
+    def _body(self, jaxpr: Any) -> float:
+        if jaxpr not in self._bodies:
+            self._bodies[jaxpr] = self.total(jaxpr.eqns)
+        return self._bodies[jaxpr]
+
+    def _kernel(self, eqn: ir.Eqn) -> float:
+        name, operands = eqn.primitive.name, eqn.invars
+        produced = sum(map(ir.size, eqn.outvars))
+        if name == "dynamic_update_slice":
+            return self.traffic(operands[1:])
+        if name in families.SCATTERS:
+            return 20 * self.element * sum(map(ir.size, operands[1:]))
+        if name == "gather":
+            return 20 * self.element * ir.size(operands[1]) + self.traffic(eqn.outvars)
+        if name in families.REDUCTIONS:
+            return 2 * self.element * ir.size(operands[0])
+        if name in families.RANDOM:
+            return 5 * self.kernel + 60 * self.element * produced
+        memory = self.traffic([*operands, *eqn.outvars])
+        if name == "dot_general":
+            (contracted, _), _ = eqn.params["dimension_numbers"]
+            depth = ir.count(ir.shape(operands[0])[axis] for axis in contracted)
+            return max(memory, 2 * self.flop * produced * depth)
+        if name == "conv_general_dilated":
+            features = ir.count([ir.shape(operands[1])[eqn.params["dimension_numbers"].rhs_spec[0]]])
+            return max(memory, 2 * self.flop * produced * ir.size(operands[1]) / max(features, 1))
+        if name in families.FACTORIZATIONS:
+            return memory + 10 * self.flop * ir.size(operands[0]) * ir.count(ir.shape(operands[0])[-1:])
+        if name in ("sort", "top_k", "fft", *families.CUMULATIVE):
+            elements = ir.size(operands[0])
+            return memory + (100 if name == "sort" else 4) * self.element * elements * math.log2(elements + 1)
+        return memory
+
+
+_MACHINES = {
+    "cpu": Machine(flop=7e-12, element=5e-11, byte=4e-11, kernel=2e-7, branch=5e-7),
+    # Not measured. A cond is dear on both: a GPU waits for the host to read the predicate.
+    "gpu": Machine(flop=2e-14, element=1e-13, byte=5e-13, kernel=3e-6, branch=5e-5),
+    "tpu": Machine(flop=1e-14, element=3e-13, byte=1e-12, kernel=1e-6, branch=2e-5),
+}
+
+
+def machine(platform: str) -> Machine:
+    """The costs of a platform. One that we do not know gets the most cautious."""
+    return _MACHINES.get(platform, _MACHINES["gpu"])
+
+
+def format_seconds(seconds: float) -> str:
+    for unit, scale in (("s", 1.0), ("ms", 1e-3), ("us", 1e-6)):
+        if seconds >= scale:
+            return f"{seconds / scale:.3g} {unit}"
+    return f"{seconds / 1e-9:.0f} ns"

@@ -1,0 +1,75 @@
+"""Which equations can be observed other than through their results."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from jaxpasses import ir
+
+# These declare no effect, yet a user can tell whether and when they ran.
+_OBSERVABLE = frozenset(
+    {
+        "pure_callback",
+        "ppermute",
+        "pbroadcast",
+        "psend",
+        "precv",
+        "call_hi_primitive",
+        "call_hi_primitive_linearized",
+    }
+)
+_HIDDEN = _OBSERVABLE | {"rng_uniform", "optimization_barrier"}
+
+# Casts between per-device types do nothing at run time, but their derivatives are collectives.
+_DEVICE_CASTS = frozenset({"pvary", "preduced", "reduced_vary_cast", "vary_unreduced_cast"})
+
+_ORDERED, _CAST, _UNDECLARED = 1, 2, 4
+
+
+def is_ordered(eqn: ir.Eqn, *, differentiable: bool = True) -> bool:
+    """Whether `eqn` holds a callback, print, check, collective or barrier. Ref accesses do not count."""
+    return bool(_traits(eqn) & (_ORDERED | _CAST if differentiable else _ORDERED))
+
+
+def is_pure(eqn: ir.Eqn, *, differentiable: bool = True) -> bool:
+    """Whether `eqn` may be moved, repeated or skipped."""
+    return not is_ordered(eqn, differentiable=differentiable) and not any(
+        map(ir.is_ref, (*eqn.invars, *eqn.outvars))
+    )
+
+
+def has_undeclared_effect(eqn: ir.Eqn) -> bool:
+    """Whether `eqn` has an effect that XLA drops once nothing reads its results."""
+    return bool(_traits(eqn) & _UNDECLARED)
+
+
+def only_reads(eqn: ir.Eqn, ref: ir.Var) -> bool:
+    kinds = {type(effect).__name__ for effect in eqn.effects if getattr(effect, "input", None) is ref}
+    return kinds == {"ReadEffect"} or (not kinds and bool(ir.bodies(eqn)))
+
+
+def _traits(eqn: ir.Eqn) -> int:
+    name = eqn.primitive.name
+    if name in _DEVICE_CASTS:
+        return _CAST
+    traits = _UNDECLARED if name in _OBSERVABLE else 0
+    if name in _HIDDEN or "axis_name" in eqn.params or not all(map(_concerns_refs, eqn.effects)):
+        traits |= _ORDERED
+    if not all(ir.is_array(var) or ir.is_ref(var) for var in eqn.outvars):
+        traits |= _ORDERED  # tokens
+    if eqn.params:
+        for inner in ir.nested_jaxprs(eqn):
+            traits |= _traits_within(inner)
+    return traits
+
+
+@ir.per_jaxpr
+def _traits_within(jaxpr: Any) -> int:
+    traits = 0
+    for eqn in jaxpr.eqns:
+        traits |= _traits(eqn)
+    return traits
+
+
+def _concerns_refs(effect: Any) -> bool:
+    return type(effect).__name__ in ("ReadEffect", "WriteEffect", "AccumEffect", "InternalMutableArrayEffect")

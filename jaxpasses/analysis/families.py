@@ -1,0 +1,33 @@
+"""Families of primitives, by name."""
+
+CHEAP_ELEMENTWISE = frozenset(
+    """abs add add_any and ceil clamp clz complex conj convert_element_type copy eq eq_to floor fma fmuladd ge gt
+    imag integer_pow is_finite le le_to lt lt_to max min mul name ne neg nextafter not one_minus_square or
+    population_count pvary real reduce_precision round select_n shift_left shift_right_arithmetic
+    shift_right_logical sign square stop_gradient sub xor""".split()
+)
+# XLA has vector code for these.
+MODERATE_ELEMENTWISE = frozenset("div erf exp exp2 log logistic rem rsqrt sqrt tanh".split())
+DEAR_ELEMENTWISE = frozenset(
+    """acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt cos cosh digamma erf_inv erfc expm1
+    igamma igamma_grad_a igammac lgamma log1p log2 polygamma pow regularized_incomplete_beta sin sinh tan
+    zeta""".split()
+)
+ELEMENTWISE = CHEAP_ELEMENTWISE | MODERATE_ELEMENTWISE | DEAR_ELEMENTWISE
+
+# These change where elements are and compute nothing. XLA fuses them into their users.
+VIEWS = frozenset(
+    """bitcast_convert_type broadcast_in_dim concatenate dynamic_slice iota pad random_unwrap random_wrap reshape
+    rev slice split squeeze stack tile transpose unstack""".split()
+)
+FUSIBLE = ELEMENTWISE | VIEWS
+
+REDUCTIONS = frozenset(
+    "argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reduce_xor".split()
+)
+CUMULATIVE = frozenset("cumlogsumexp cummax cummin cumprod cumsum".split())
+SCATTERS = frozenset("scatter scatter-add scatter-max scatter-min scatter-mul scatter-sub".split())
+RANDOM = frozenset("random_bits random_fold_in random_seed random_split threefry2x32".split())
+FACTORIZATIONS = frozenset(
+    "cholesky eig eigh geqrf householder_product lu qr schur svd triangular_solve".split()
+)

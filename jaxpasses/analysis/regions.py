@@ -1,0 +1,205 @@
+"""Plan one branch for several choices: which equations go inside it, and for which cases."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import heapq
+from collections.abc import Sequence
+
+from jaxpasses import ir
+from jaxpasses.analysis import families
+from jaxpasses.analysis.choices import Choice
+from jaxpasses.analysis.cost import Machine
+from jaxpasses.analysis.dependence import DependenceGraph
+
+_CHEAP = families.FUSIBLE | families.REDUCTIONS | {"dynamic_update_slice"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Region:
+    """Choices on one predicate, with the work that only they use and the work between them.
+
+    Attributes:
+        cases: For each node inside, the values of the predicate for which it runs.
+        held_back: Nodes that only some cases read, but that have effects or other users.
+    """
+
+    graph: DependenceGraph
+    choices: Sequence[Choice]
+    cases: dict[int, frozenset[int]]
+    held_back: Sequence[int]
+
+    @property
+    def case_count(self) -> int:
+        return len(self.choices[0].arms)
+
+    @functools.cached_property
+    def nodes(self) -> list[int]:
+        return sorted(self.cases)
+
+    @functools.cached_property
+    def skippable(self) -> list[int]:
+        """The nodes that some case does not run."""
+        return [node for node in self.nodes if len(self.cases[node]) < self.case_count]
+
+    @functools.cached_property
+    def shared(self) -> list[int]:
+        """The nodes that every case runs and that are not choices."""
+        own = {choice.node for choice in self.choices}.union(self.skippable)
+        return [node for node in self.nodes if node not in own]
+
+    def eqns(self, case: int | None = None) -> list[ir.Eqn]:
+        return [self.graph.eqns[node] for node in self.nodes if case is None or case in self.cases[node]]
+
+    def savings(self, machine: Machine) -> list[float]:
+        """For each case, the time of the work that it skips."""
+        times = [(self.cases[node], machine.seconds(self.graph.eqns[node])) for node in self.skippable]
+        return [sum(time for cases, time in times if k not in cases) for k in range(self.case_count)]
+
+    def unfused_inputs(self) -> list[ir.Var]:
+        """The inputs that XLA would have fused into their users, and that a branch forces into memory."""
+        inputs = ir.free_variables(self.eqns())
+        return [var for var in inputs if _is_fused(var, self.graph) and not expansion(var, self.graph)]
+
+    def productive_choices(self, machine: Machine) -> list[Choice]:
+        """The choices whose arms hold more work than it takes to write their results."""
+        path: dict[int, float] = {}
+        for node in self.skippable:
+            upstream = max((path.get(other, 0.0) for other in self.graph.before[node]), default=0.0)
+            path[node] = upstream + machine.seconds(self.graph.eqns[node])
+        return [
+            choice
+            for choice in self.choices
+            if choice.kind == "cond"
+            or any(path.get(n, 0.0) > machine.traffic(choice.eqn.outvars) for n in self.graph.before[choice.node])
+        ]
+
+
+def plan_regions(graph: DependenceGraph, choices: Sequence[Choice], fixed: set[int], max_copies: int) -> list[Region]:
+    """Cover `choices` with as few regions as their dependences allow.
+
+    Args:
+        fixed: Nodes that must stay where they are.
+        max_copies: How many equations a region may repeat in its further branches.
+    """
+    planner = _Planner(graph, fixed, max_copies)
+    between = graph.between(choice.node for choice in choices)
+    whole = planner.region(choices, between)
+    if planner.is_legal(whole):
+        return [whole]
+    regions = [planner.region(stage) for stage in planner.stages(choices, between, set(whole.skippable))]
+    if all(map(planner.is_legal, regions)):
+        return regions
+    # Work that one case needs is needed by all once its users fall into different stages.
+    regions = [planner.region(stage) for stage in planner.stages(choices, between, set())]
+    return list(filter(planner.is_legal, regions))
+
+
+@dataclasses.dataclass
+class _Planner:
+    graph: DependenceGraph
+    fixed: set[int]
+    max_copies: int
+
+    def _is_copyable(self, node: int) -> bool:
+        return self.graph.pure[node] and node not in self.fixed and self.graph.eqns[node].primitive.name in _CHEAP
+
+    def is_legal(self, region: Region) -> bool:
+        copies = len(region.shared) * (region.case_count - 1)
+        return copies <= self.max_copies and all(map(self._is_copyable, region.shared))
+
+    def stages(self, choices: Sequence[Choice], between: set[int], skippable: set[int]) -> list[list[Choice]]:
+        """Split the choices wherever something between them cannot go inside a branch."""
+        members = {choice.node: choice for choice in choices}
+        budget = self.max_copies // (len(choices[0].arms) - 1)
+        copies: collections.Counter[int] = collections.Counter()
+        stage_after: dict[int, int] = {}
+        stages: dict[int, list[Choice]] = collections.defaultdict(list)
+        for node in sorted(between.union(members)):
+            stage = max((stage_after.get(other, 0) for other in self.graph.before[node]), default=0)
+            if node in members:
+                stages[stage].append(members[node])
+            elif node not in skippable:
+                copies[stage] += 1
+                stage += not self._is_copyable(node) or copies[stage] > budget
+            stage_after[node] = stage
+        return [stages[stage] for stage in sorted(stages, reverse=True)]
+
+    def region(self, choices: Sequence[Choice], between: set[int] | None = None) -> Region:
+        """Walk back from the choices for as long as every user of a node is inside, and some case is not."""
+        graph = self.graph
+        members = {choice.node: choice for choice in choices}
+        inside = (graph.between(members) if between is None else between).union(members)
+        everywhere = frozenset(range(len(choices[0].arms)))
+        wanted: dict[int, frozenset[int]] = collections.defaultdict(frozenset)
+        readers: collections.Counter[ir.Var] = collections.Counter()
+        cases: dict[int, frozenset[int]] = {}
+        held_back = []
+        budget = self.max_copies
+
+        if (source := graph.producer.get(choices[0].selector)) is not None:
+            wanted[source] = everywhere  # it is read before any case is chosen
+        queued = set(inside)
+        queue = sorted(-node for node in inside)
+        while queue:
+            node = -heapq.heappop(queue)
+            eqn, mine = graph.eqns[node], wanted[node]
+            private = all(var not in graph.results and readers[var] == len(graph.users[var]) for var in eqn.outvars)
+            copies = (len(mine) - 1) * ir.code_size(eqn) if len(mine) > 1 else 0
+            if node in members or not mine or mine == everywhere or node in self.fixed or copies > budget:
+                mine = everywhere
+            elif not (private and graph.pure[node]):
+                held_back.append(node)
+                mine = everywhere
+            else:
+                budget -= copies
+            if mine == everywhere and node not in inside:
+                continue
+            cases[node] = mine
+            for var, reading in _reads(eqn, members.get(node), mine).items():
+                readers[var] += 1
+                if (source := graph.producer.get(var)) is not None:
+                    wanted[source] |= reading
+                    if source not in queued:
+                        queued.add(source)
+                        heapq.heappush(queue, -source)
+        return Region(graph, choices, cases, held_back)
+
+
+def _reads(eqn: ir.Eqn, choice: Choice | None, cases: frozenset[int]) -> dict[ir.Var, frozenset[int]]:
+    """The cases in which an equation reads each of its operands."""
+    reads = dict.fromkeys(ir.variables(eqn.invars), cases)
+    if choice is None:
+        return reads
+    needed: dict[ir.Var, frozenset[int]] = collections.defaultdict(frozenset)
+    for case, atoms in enumerate(choice.needs):
+        for var in ir.variables(atoms):
+            needed[var] |= {case}
+    return reads | needed
+
+
+def _is_fused(var: ir.Var, graph: DependenceGraph) -> bool:
+    eqn = graph.definition(var)
+    return eqn is not None and eqn.primitive.name in families.FUSIBLE and var not in graph.results
+
+
+def expansion(var: ir.Var, graph: DependenceGraph, depth: int = 4) -> list[int]:
+    """The few cheap nodes that make `var` out of constants or much smaller values, if there are such.
+
+    A branch repeats them, since passing `var` in would write it to memory.
+    """
+    eqn = graph.definition(var)
+    if eqn is None or not depth or not graph.pure[graph.producer[var]]:
+        return []
+    name = eqn.primitive.name
+    if name not in families.CHEAP_ELEMENTWISE and name not in families.VIEWS:
+        return []
+    nodes = [graph.producer[var]]
+    for operand in ir.variables(eqn.invars):
+        earlier = expansion(operand, graph, depth - 1)
+        if not earlier and 2 * ir.size(operand) > ir.size(var):
+            return []
+        nodes += earlier
+    return nodes

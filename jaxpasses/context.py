@@ -1,0 +1,64 @@
+"""What a pass knows about its target, and how it reports."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import jax
+from absl import logging
+
+from jaxpasses import ir
+
+_PLATFORM_ALIASES = {"cuda": "gpu", "rocm": "gpu"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Remark:
+    """One rewrite that was applied, or a worthwhile one that was missed. `source` is "file:line"."""
+
+    pass_name: str
+    applied: bool
+    message: str
+    source: str
+
+
+@dataclasses.dataclass
+class Context:
+    """The second argument of every pass.
+
+    Attributes:
+        platform: "cpu", "gpu" or "tpu". "cuda" and "rocm" become "gpu".
+        device_count: How many devices the program runs on.
+        strict: Whether a NaN that is multiplied by an exact zero must survive.
+        remarks: What passes have reported so far.
+        differentiable: Whether the result may still be differentiated. `optimize` runs its passes
+            after every derivative has been taken, and so sets this to False.
+        pass_name: The name that new remarks carry.
+    """
+
+    platform: str = dataclasses.field(default_factory=jax.default_backend)
+    device_count: int = 1
+    strict: bool = False
+    remarks: list[Remark] = dataclasses.field(default_factory=list)
+    _: dataclasses.KW_ONLY
+    differentiable: bool = True
+    pass_name: str = "pass"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.platform, str):
+            raise TypeError(f"platform must be a name such as 'cpu', 'gpu' or 'tpu', not {self.platform!r}")
+        name = self.platform.strip().lower()
+        self.platform = _PLATFORM_ALIASES.get(name, name)
+
+    def applied(self, eqn: ir.Eqn, message: str) -> None:
+        """Report a rewrite of `eqn`."""
+        self._add(Remark(self.pass_name, True, message, ir.source(eqn)))
+
+    def missed(self, eqn: ir.Eqn, message: str) -> None:
+        """Report why a worthwhile rewrite of `eqn` was not made."""
+        self._add(Remark(self.pass_name, False, message, ir.source(eqn)))
+
+    def _add(self, remark: Remark) -> None:
+        outcome = "applied" if remark.applied else "missed"
+        logging.vlog(1, "jaxpasses: %s %s at %s: %s", outcome, remark.pass_name, remark.source, remark.message)
+        self.remarks.append(remark)

@@ -1,0 +1,55 @@
+"""Read, walk and build jaxprs. This is the only package that knows how JAX's releases differ."""
+
+from jaxpasses.ir.bodies import (
+    Body,
+    Scope,
+    bodies,
+    is_branch,
+    rewrite_bodies,
+    rewrite_everywhere,
+    scan_counts,
+    while_operands,
+)
+from jaxpasses.ir.build import (
+    Builder,
+    Values,
+    bind,
+    constants,
+    evaluate,
+    located_at,
+    trace,
+    with_weak_type,
+    zeros_like,
+)
+from jaxpasses.ir.check import check_same_type, check_well_formed
+from jaxpasses.ir.deferred import absorb_deferred_calls, deferring, device_count, open_deferred_call
+from jaxpasses.ir.flatten import drop_dead_code, flatten
+from jaxpasses.ir.read import (
+    Atom,
+    Eqn,
+    Jaxpr,
+    Literal,
+    Var,
+    atom_key,
+    aval,
+    code_size,
+    count,
+    dtype,
+    free_variables,
+    has_dtype,
+    in_named_scope,
+    is_array,
+    is_dropped,
+    is_ref,
+    nbytes,
+    nested_jaxprs,
+    operation_key,
+    per_jaxpr,
+    same_type,
+    shape,
+    short_source,
+    size,
+    source,
+    variables,
+    walk,
+)

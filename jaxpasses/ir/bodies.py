@@ -1,0 +1,161 @@
+"""The one place that descends into the bodies of calls, loops and branches."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from jaxpasses.ir import read
+from jaxpasses.ir.read import Atom, Eqn, Jaxpr, Var
+
+# The parameters that hold a body. Other primitives' jaxprs (a scatter's combiner, a Pallas kernel)
+# obey rules of their own and are left alone.
+_BODY_PARAMS = {
+    "cond": ("branches",),
+    "while": ("cond_jaxpr", "body_jaxpr"),
+    "scan": ("jaxpr",),
+    "jit": ("jaxpr",),
+    "remat2": ("jaxpr",),
+    "shard_map": ("jaxpr",),
+    "closed_call": ("call_jaxpr",),
+    "eval_jaxpr": ("call_jaxpr",),
+    "custom_jvp_call": ("call_jaxpr",),
+    "custom_vjp_call": ("call_jaxpr",),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Body:
+    """A nested jaxpr. `fixed` maps each input that always equals an operand of `parent` to that operand."""
+
+    parent: Eqn
+    index: int
+    jaxpr: Jaxpr
+    fixed: dict[Var, Atom]
+
+
+@dataclasses.dataclass(frozen=True)
+class Scope:
+    """Where a jaxpr stands in the program."""
+
+    # In a loop's body, the inputs that are the same on every iteration; elsewhere None.
+    invariant: frozenset[Var] | None = None
+    branch_depth: int = 0
+    parent: str = ""
+
+    def enter(self, body: Body) -> Scope:
+        name = body.parent.primitive.name
+        invariant: frozenset[Var] | None = None
+        if name in ("scan", "while"):
+            invariant = frozenset(body.fixed)
+        return Scope(invariant, self.branch_depth + (name == "cond"), name)
+
+
+def is_branch(eqn: Eqn) -> bool:
+    """A cond or switch on a run-time value, as opposed to `lax.platform_dependent`."""
+    return eqn.primitive.name == "cond" and "branches_platforms" not in eqn.params
+
+
+def scan_counts(eqn: Eqn) -> tuple[int, int]:
+    """A scan's numbers of constants and carries. Ranks tell them in every release."""
+    body = eqn.params["jaxpr"]
+
+    def unstacked(outer: Sequence[Atom], inner: Sequence[Atom]) -> int:
+        return sum(len(read.shape(a)) == len(read.shape(b)) for a, b in zip(outer, inner))
+
+    carries = unstacked(eqn.outvars, body.outvars)
+    return unstacked(eqn.invars, body.invars) - carries, carries
+
+
+def while_operands(eqn: Eqn, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+    """Split a while's operands into the test's constants, the body's constants and the carries."""
+    test, body = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
+    return list(operands[:test]), list(operands[test : test + body]), list(operands[test + body :])
+
+
+def bodies(eqn: Eqn) -> list[Body]:
+    name = eqn.primitive.name
+    if name not in _BODY_PARAMS:
+        return []
+    jaxprs = eqn.params["branches"] if name == "cond" else [eqn.params[key] for key in _BODY_PARAMS[name]]
+    operands: Sequence[Sequence[Atom]]
+    if name == "cond":
+        operands = [eqn.invars[1:]] * len(jaxprs)
+    elif name == "while":
+        operands = while_operands(eqn, eqn.invars)[:2]
+    elif name == "scan":
+        operands = [eqn.invars[: scan_counts(eqn)[0]]]
+    else:
+        operands = [eqn.invars]
+    return [
+        Body(eqn, index, _closed(jaxpr), _whole(jaxpr.invars, outer))
+        for index, (jaxpr, outer) in enumerate(zip(jaxprs, operands))
+    ]
+
+
+def _closed(jaxpr: Any) -> Jaxpr:
+    return jaxpr if isinstance(jaxpr, core.ClosedJaxpr) else core.ClosedJaxpr(jaxpr, [])
+
+
+def _whole(invars: Sequence[Var], operands: Sequence[Atom]) -> dict[Var, Atom]:
+    # A shard of an operand is not that operand.
+    return {var: atom for var, atom in zip(invars, operands) if read.shape(var) == read.shape(atom)}
+
+
+def rewrite_bodies(eqn: Eqn, rewrite: Callable[[Body], Jaxpr]) -> Eqn:
+    """Replace each body of `eqn` with one of the same type. Returns `eqn` itself if none changes."""
+    old = bodies(eqn)
+    if not old:
+        return eqn
+    new = _within(eqn, lambda: [rewrite(body) for body in old])
+    if all(jaxpr is body.jaxpr for jaxpr, body in zip(new, old)):
+        return eqn
+    if eqn.primitive.name == "cond":
+        return eqn.replace(params={**eqn.params, "branches": tuple(new)})
+    changed = {
+        key: jaxpr if isinstance(eqn.params[key], core.ClosedJaxpr) else jaxpr.jaxpr
+        for key, jaxpr in zip(_BODY_PARAMS[eqn.primitive.name], new)
+    }
+    return eqn.replace(params={**eqn.params, **changed})
+
+
+def _within(eqn: Eqn, work: Callable[[], list[Jaxpr]]) -> list[Jaxpr]:
+    """Code for a shard_map's body can only be traced inside `jax.shard_map`."""
+    if eqn.primitive.name != "shard_map":
+        return work()
+    results: list[Jaxpr] = []
+    enter = jax.shard_map(
+        lambda: results.extend(work()),
+        mesh=eqn.params["mesh"],
+        in_specs=(),
+        out_specs=None,
+        axis_names=eqn.params["newly_manual_axes"],
+        check_vma=eqn.params["check_vma"],
+    )
+    with eqn.ctx.manager:
+        jax.eval_shape(enter)
+    return results
+
+
+def rewrite_everywhere(jaxpr: Jaxpr, rewrite: Callable[[Jaxpr, Scope], Jaxpr]) -> Jaxpr:
+    """Apply `rewrite` to `jaxpr`, then to the bodies of what it returns, and so on down.
+
+    A body with several callers is rewritten once and stays shared.
+    """
+    done: dict[tuple[Any, ...], Jaxpr | None] = {}
+
+    def visit(jaxpr: Jaxpr, scope: Scope) -> Jaxpr:
+        key = jaxpr.jaxpr, tuple(map(id, jaxpr.consts)), scope
+        if key not in done:
+            new = rewrite(jaxpr, scope)
+            eqns = [rewrite_bodies(eqn, lambda body: visit(body.jaxpr, scope.enter(body))) for eqn in new.eqns]
+            if any(a is not b for a, b in zip(eqns, new.eqns)):
+                new = core.ClosedJaxpr(new.jaxpr.replace(eqns=eqns), new.consts)
+            done[key] = None if new is jaxpr else new
+        return done[key] or jaxpr
+
+    return visit(jaxpr, Scope())

@@ -1,0 +1,191 @@
+"""Build jaxprs: keep equations as they are, and make new ones by tracing public JAX functions."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core, linear_util, source_info_util
+from jax.extend.core import primitives
+from jax.interpreters import ad, partial_eval
+
+from jaxpasses.ir import read
+from jaxpasses.ir.read import Atom, Eqn, Jaxpr, Var
+
+
+class Values(dict[Var, Any]):
+    """The traced value of each variable, while equations are being replayed."""
+
+    def read(self, atom: Atom) -> Any:
+        return atom.val if isinstance(atom, core.Literal) else self[atom]
+
+    def read_all(self, atoms: Iterable[Atom]) -> list[Any]:
+        return [self.read(atom) for atom in atoms]
+
+    def fork(self) -> Values:
+        return Values(self)
+
+    def replay(self, eqns: Iterable[Eqn], rule: Callable[[Eqn], Sequence[Any] | None] | None = None) -> None:
+        """Evaluate `eqns`. Where `rule` returns results for an equation, they stand in for its own."""
+        for eqn in eqns:
+            with located_at(eqn):
+                results = rule(eqn) if rule else None
+                if results is None:
+                    results = bind(eqn, self.read_all(eqn.invars))
+            self.update(zip(eqn.outvars, results, strict=True))
+
+
+def bind(eqn: Eqn, operands: Sequence[Any], **changed_params: Any) -> list[Any]:
+    """Apply an equation's primitive to new operands."""
+    params = eqn.primitive.get_bind_params({**eqn.params, **changed_params})
+    results = eqn.primitive.bind(*operands, **params)
+    return list(results) if eqn.primitive.multiple_results else [results]
+
+
+def evaluate(jaxpr: Jaxpr, operands: Sequence[Any]) -> list[Any]:
+    return list(core.jaxpr_as_fun(jaxpr)(*operands))
+
+
+@contextlib.contextmanager
+def located_at(eqn: Eqn) -> Iterator[None]:
+    """Give new equations the source location, named scopes and metadata of `eqn`."""
+    scopes = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with source_info_util.user_context(eqn.source_info.traceback, name_stack=scopes), eqn.ctx.manager:
+        yield
+
+
+def trace(fun: Callable[..., Sequence[Any]], avals: Sequence[Any], *, lower: bool = False) -> Jaxpr:
+    """Trace a function of flat arguments. With `lower`, expand high-level ("hijax") primitives."""
+    name = getattr(fun, "__name__", "jaxpasses")
+    flat = linear_util.wrap_init(fun, debug_info=core.DebugInfo("jaxpasses", name, None, None))
+    jaxpr, _, consts = partial_eval.trace_to_jaxpr_dynamic(flat, avals, lower=lower)
+    return core.ClosedJaxpr(jaxpr, consts)
+
+
+def zeros_like(atom: Atom) -> Any:
+    """Zeros of exactly this type, with its sharding."""
+    return ad.zeros_like_aval(atom.aval)
+
+
+def with_weak_type(value: Any, weak_type: bool) -> Any:
+    aval = jax.typeof(value)
+    if aval.weak_type == weak_type:
+        return value
+    convert = primitives.convert_element_type_p
+    return convert.bind(value, new_dtype=aval.dtype, weak_type=weak_type, sharding=None)
+
+
+def assemble(
+    invars: Sequence[Var], outvars: Sequence[Atom], eqns: Sequence[Eqn], like: Jaxpr, *, consts: dict[Var, Any]
+) -> Jaxpr:
+    """A jaxpr from its parts. It keeps the effects of `like`, which enclosing equations declare."""
+    inputs = {*consts, *invars}
+    effects = {effect for part in (like, *eqns) for effect in part.effects}
+    effects = {effect for effect in effects if not hasattr(effect, "input") or effect.input in inputs}
+    debug_info = like.jaxpr.debug_info.with_unknown_names()
+    jaxpr = core.Jaxpr(list(consts), invars, outvars, eqns, effects, debug_info, like.jaxpr.is_high)
+    return core.ClosedJaxpr(jaxpr, list(consts.values()))
+
+
+def constants(jaxpr: Jaxpr) -> dict[Var, Any]:
+    return dict(zip(jaxpr.constvars, jaxpr.consts, strict=True))
+
+
+class Builder:
+    """Makes a changed copy of one jaxpr, an equation at a time.
+
+    Callers speak only of the original's variables; the builder tracks what each has become.
+    """
+
+    def __init__(self, jaxpr: Jaxpr) -> None:
+        self._jaxpr = jaxpr
+        self._eqns: list[Eqn] = []
+        self._renamed: dict[Var, Atom] = {}
+
+    def current(self, atom: Atom) -> Atom:
+        return self._renamed.get(atom, atom) if isinstance(atom, core.Var) else atom
+
+    def keep(self, eqn: Eqn) -> None:
+        if any(var in self._renamed for var in read.variables(eqn.invars)):
+            eqn = _rewire(eqn, self.current)
+        self._eqns.append(eqn)
+
+    def alias(self, var: Var, atom: Atom, at: Eqn) -> None:
+        """Let the users of `var` read `atom`, which may differ from it in weak type only."""
+        atom = self.current(atom)
+        if read.is_array(var) and read.aval(var).weak_type != read.aval(atom).weak_type:
+            with at.ctx.manager:
+                cast = trace(lambda x: [with_weak_type(x, read.aval(var).weak_type)], [atom.aval])
+            (atom,) = self._splice(cast, [atom], at, at.source_info.name_stack)
+        if not read.same_type(var.aval, atom.aval):
+            raise TypeError(f"cannot replace a value of type {var.aval} with one of type {atom.aval}")
+        self._renamed[var] = atom
+
+    def define(self, outputs: Sequence[Var], results: Sequence[Atom], at: Eqn) -> None:
+        for var, result in zip(outputs, results, strict=True):
+            if not read.is_dropped(var):
+                self.alias(var, result, at)
+
+    def inline(self, eqn: Eqn, body: Jaxpr, operands: Sequence[Atom], scope: str | None = None) -> None:
+        """Replace `eqn` by the equations of `body`."""
+        scopes = eqn.source_info.name_stack
+        results = self._splice(body, operands, eqn, scopes.extend(scope) if scope else scopes)
+        self.define(eqn.outvars, results, eqn)
+
+    def emit(
+        self, outputs: Sequence[Var], inputs: Iterable[Atom], fun: Callable[[Values], Sequence[Any]], at: Eqn
+    ) -> None:
+        """Define `outputs` by tracing `fun`, which may read `inputs`. New code is attributed to `at`."""
+        free = list(dict.fromkeys(read.variables(inputs)))
+        with at.ctx.manager:
+            body = trace(lambda *args: fun(Values(zip(free, args))), [var.aval for var in free])
+        self.define(outputs, self._splice(body, free, at, source_info_util.NameStack()), at)
+
+    def finish(self) -> Jaxpr:
+        """The new jaxpr, or the original itself if nothing changed."""
+        old = self._jaxpr
+        same = len(old.eqns) == len(self._eqns) and all(a is b for a, b in zip(old.eqns, self._eqns))
+        if same and not self._renamed:
+            return old
+        outvars = [self.current(atom) for atom in old.outvars]
+        return assemble(old.invars, outvars, self._eqns, old, consts=constants(old))
+
+    def _splice(self, body: Jaxpr, operands: Sequence[Atom], at: Eqn, scopes: Any) -> list[Atom]:
+        """Append a copy of `body` with fresh variables, since a body may have many callers."""
+        local: dict[Var, Atom] = dict(zip(body.invars, map(self.current, operands), strict=True))
+
+        def lookup(atom: Atom) -> Atom:
+            return local[atom] if isinstance(atom, core.Var) else atom
+
+        for var, value in constants(body).items():
+            local[var] = self._constant(value, var, at)
+        for eqn in body.eqns:
+            info = eqn.source_info
+            traceback = _join(info.traceback, at.source_info.traceback)
+            info = source_info_util.SourceInfo(traceback, scopes + info.name_stack)
+            fresh = [type(var)(var.aval) for var in eqn.outvars]
+            self._eqns.append(_rewire(eqn, lookup, outvars=fresh, source_info=info))
+            local.update(zip(eqn.outvars, fresh))
+        return [lookup(atom) for atom in body.outvars]
+
+    def _constant(self, value: Any, like: Var, at: Eqn) -> Var:
+        """Hold a constant in an equation: loop bodies and branches cannot take on new constants."""
+        var, literal = core.Var(like.aval), core.Literal(value, like.aval)
+        self._eqns.append(core.new_jaxpr_eqn([literal], [var], primitives.copy_p, {}, set(), at.source_info))
+        return var
+
+
+def _join(inner: Any, outer: Any) -> Any:
+    """Tracebacks are relative to the enclosing jaxpr, so inlining joins them."""
+    if inner is None or outer is None:
+        return inner or outer
+    return inner + outer
+
+
+def _rewire(eqn: Eqn, lookup: Callable[[Atom], Atom], **changes: Any) -> Eqn:
+    effects = eqn.effects and {
+        effect.replace(lookup(effect.input)) if hasattr(effect, "input") else effect for effect in eqn.effects
+    }
+    return eqn.replace(invars=[lookup(atom) for atom in eqn.invars], effects=effects, **changes)

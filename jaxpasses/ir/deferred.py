@@ -1,0 +1,214 @@
+"""A call whose body is rewritten when it is lowered, after every outer transformation.
+
+A `cond` made too early can be batched by an outer `vmap`, and is then far slower than the `where` it
+replaced. So `optimize` stages the user's program unchanged, inside the primitive defined here:
+
+- `vmap` batches the body and wraps it again;
+- `checkify` instruments the body and wraps it again, as for any primitive with a `call_jaxpr`;
+- derivatives, and interpreters that we do not know, get the body's own equations;
+- lowering, which knows the platform and the devices, rewrites the body.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import jax
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir, partial_eval
+
+from jaxpasses.ir import build, private, read
+from jaxpasses.ir.flatten import inline_calls
+from jaxpasses.ir.read import Eqn, Jaxpr
+
+
+class Rewriter(Protocol):
+    """What a deferred call does to its body. It must be hashable."""
+
+    def for_lowering(self, jaxpr: Jaxpr, platform: str, device_count: int) -> Jaxpr: ...
+
+    def for_interpreter(self, jaxpr: Jaxpr) -> Jaxpr: ...
+
+
+def deferring(fun: Callable[..., Any], rewriter: Rewriter) -> Callable[..., Any]:
+    """Wrap a function of pytrees so that its equations are held in one deferred call."""
+
+    def deferred(*args: Any, **kwargs: Any) -> Any:
+        trees = []
+
+        def flat() -> list[Any]:
+            leaves, tree = jax.tree.flatten(fun(*args, **kwargs))
+            trees.append(tree)
+            return leaves
+
+        leaves = call_deferred(flat, rewriter)
+        return jax.tree.unflatten(trees[0], leaves)
+
+    return deferred
+
+
+def call_deferred(fun: Callable[[], Sequence[Any]], rewriter: Rewriter, *, lower: bool = False) -> list[Any]:
+    """Call `fun`, which closes over its inputs, with its equations held in one deferred call."""
+    traced = build.trace(fun, [], lower=lower)
+    consts = build.constants(traced)
+    inputs = [var for var, value in consts.items() if isinstance(value, jax.core.Tracer) or read.is_ref(var)]
+    operands = [consts.pop(var) for var in inputs]
+    body = build.assemble(inputs, traced.outvars, traced.eqns, traced, consts=consts)
+    return optimized_p.bind(*operands, call_jaxpr=body, rewriter=rewriter)
+
+
+def open_deferred_call(jaxpr: Jaxpr) -> tuple[Jaxpr, Rewriter | None]:
+    """What would be rewritten in a traced function, and by which rewriter if the function has its own."""
+    eqns = [eqn for eqn in read.walk(jaxpr) if rewriter_of(eqn) is not None]
+    rewriter = rewriter_of(eqns[0]) if eqns and _only_calls(jaxpr, eqns[0]) else None
+    jaxpr = inline_calls(jaxpr, lambda eqn: eqn.params["call_jaxpr"] if rewriter and eqn is eqns[0] else None)
+    if jaxpr.jaxpr.is_high and all(read.is_array(atom) for atom in (*jaxpr.invars, *jaxpr.outvars)):
+        jaxpr = build.trace(core.jaxpr_as_fun(jaxpr), jaxpr.in_avals, lower=True)
+    return jaxpr, rewriter
+
+
+def _only_calls(jaxpr: Jaxpr, call: Eqn) -> bool:
+    """Whether `jaxpr` is `call` under nothing but jits and what `vmap` puts around them."""
+    eqns = [eqn for eqn in jaxpr.eqns if eqn.primitive.name not in ("transpose", "broadcast_in_dim")]
+    if len(eqns) != 1:
+        return False
+    return eqns[0] is call or (eqns[0].primitive.name == "jit" and _only_calls(eqns[0].params["jaxpr"], call))
+
+
+def device_count(traced: jax.stages.Traced, *arguments: Any) -> int:
+    """How many devices a traced function would run on, as far as can be told without lowering it."""
+    shardings = [getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(arguments)]
+    for eqn in read.walk(traced.jaxpr):
+        shardings.append(eqn.params.get("sharding"))
+    counts = [sharding.num_devices for sharding in shardings if isinstance(sharding, jax.sharding.Sharding)]
+    return max(1, jax.sharding.get_abstract_mesh().size, *counts)
+
+
+def rewriter_of(eqn: Eqn) -> Rewriter | None:
+    return eqn.params["rewriter"] if eqn.primitive is optimized_p else None
+
+
+def absorb_deferred_calls(jaxpr: Jaxpr, absorbs: Callable[[Rewriter | None], bool]) -> Jaxpr:
+    """Inline the nested calls whose rewriter `absorbs` accepts. The others keep their own options."""
+    return inline_calls(jaxpr, lambda eqn: eqn.params["call_jaxpr"] if absorbs(rewriter_of(eqn)) else None)
+
+
+class _DeferredCall(core.Primitive):
+    multiple_results = True
+
+    def bind(self, *args: Any, **params: Any) -> Any:
+        if "subfuns" in params:
+            (instrumented,) = params["subfuns"]
+            return call_deferred(lambda: instrumented.call_wrapped(*args), params["rewriter"])
+        return super().bind(*args, **params)
+
+    def bind_with_trace(self, trace: Any, args: Any, avals: Any, params: Any, /) -> Any:
+        # JAX exports neither class. They only stage or batch; every other trace interprets.
+        if type(trace).__name__ in ("DynamicJaxprTrace", "BatchTrace"):
+            return super().bind_with_trace(trace, args, avals, params)
+        with core.set_current_trace(trace):
+            return _interpret(*args, **params)
+
+    def is_high(self, *avals: Any, **params: Any) -> bool:
+        return bool(params["call_jaxpr"].jaxpr.is_high)
+
+    def to_lojax(self, *args: Any, **params: Any) -> Any:
+        body = params["call_jaxpr"]
+        if not all(read.is_array(atom) or read.is_ref(atom) for atom in (*body.invars, *body.outvars)):
+            return _interpret(*args, **params)
+        return call_deferred(lambda: build.evaluate(body, args), params["rewriter"], lower=True)
+
+
+optimized_p = _DeferredCall("optimized")
+
+
+def _interpret(*args: Any, call_jaxpr: Jaxpr, rewriter: Rewriter) -> list[Any]:
+    return build.evaluate(rewriter.for_interpreter(call_jaxpr), args)
+
+
+@optimized_p.def_effectful_abstract_eval
+def _abstract_eval(*_: Any, call_jaxpr: Jaxpr, rewriter: Rewriter) -> tuple[list[Any], set[Any]]:
+    position = {var: i for i, var in enumerate(call_jaxpr.invars)}
+    effects = {
+        effect.replace(position[effect.input]) if hasattr(effect, "input") else effect
+        for effect in call_jaxpr.effects
+        # The body's own refs are turned into values when it is lowered.
+        if type(effect).__name__ != "InternalMutableArrayEffect"
+    }
+    return call_jaxpr.out_avals, effects
+
+
+def _lower(ctx: Any, *args: Any, call_jaxpr: Jaxpr, rewriter: Rewriter) -> Any:
+    platforms = ctx.platforms or ctx.module_context.platforms
+    axes = ctx.module_context.axis_context
+    devices = axes.mesh.size if isinstance(axes, mlir.SPMDAxisContext) else axes.num_devices
+    # JAX calls a rule that is not tied to a platform once for all of them; the GPU's costs are the most cautious.
+    platform = platforms[0] if len(platforms) == 1 else "gpu"
+
+    def rewritten(*operands: Any) -> list[Any]:
+        return build.evaluate(rewriter.for_lowering(call_jaxpr, platform, devices), operands)
+
+    return mlir.lower_fun(rewritten, multiple_results=True)(ctx, *args)
+
+
+def _batch(axis: Any, args: Any, dims: Any, *, call_jaxpr: Jaxpr, rewriter: Rewriter) -> Any:
+    found: dict[str, Any] = {}
+
+    def one_lane(*operands: Any) -> None:
+        _reveal_p.bind(*build.evaluate(call_jaxpr, operands), report=found.update)
+
+    def all_lanes() -> Sequence[Any]:
+        options = {"axis_name": axis.name, "axis_size": axis.size, "spmd_axis_name": axis.spmd_name}
+        jax.vmap(one_lane, in_axes=tuple(dims), **options)(*args)
+        return found.pop("values")
+
+    return call_deferred(all_lanes, rewriter), found["dims"]
+
+
+def _reveal(_: Any, values: Any, dims: Any, *, report: Callable[..., None]) -> tuple[list[Any], list[Any]]:
+    """Hand over results with their batch axes as they are. `vmap` would broadcast the unbatched ones."""
+    report(values=values, dims=dims)
+    return [], []
+
+
+def _transpose(cotangents: Any, *args: Any, call_jaxpr: Jaxpr, rewriter: Rewriter) -> list[Any]:
+    def linear(*inputs: Any) -> list[Any]:
+        given = iter(inputs)
+        operands = [next(given) if ad.is_undefined_primal(arg) else arg for arg in args]
+        return _interpret(*operands, call_jaxpr=call_jaxpr, rewriter=rewriter)
+
+    like = [ad.zeros_like_aval(arg.aval) for arg in args if ad.is_undefined_primal(arg)]
+    results = iter(jax.linear_transpose(linear, *like)([ad.instantiate_zeros(c) for c in cotangents]))
+    return [next(results) if ad.is_undefined_primal(arg) else None for arg in args]
+
+
+def _discharge(*args: Any, call_jaxpr: Jaxpr, rewriter: Rewriter) -> tuple[list[Any], list[Any]]:
+    """Take each ref's value and give back its last one. What precedes the operands varies by release."""
+    operands = args[len(args) - len(call_jaxpr.invars) :]
+    as_value = [
+        read.is_ref(var) and not isinstance(jax.typeof(operand), jax.ref.AbstractRef)
+        for var, operand in zip(call_jaxpr.invars, operands)
+    ]
+    written = {e.input for e in call_jaxpr.effects if hasattr(e, "input") and type(e).__name__ != "ReadEffect"}
+    returned = [own and var in written for own, var in zip(as_value, call_jaxpr.invars)]
+
+    def with_own_refs() -> list[Any]:
+        inputs = [jax.new_ref(operand) if own else operand for own, operand in zip(as_value, operands)]
+        results = build.evaluate(call_jaxpr, inputs)
+        return results + [jax.freeze(ref) for back, ref in zip(returned, inputs) if back]
+
+    results = call_deferred(with_own_refs, rewriter)
+    last_values = iter(results[len(call_jaxpr.outvars) :])
+    return [next(last_values) if back else None for back in returned], results[: len(call_jaxpr.outvars)]
+
+
+_reveal_p = core.Primitive("reveal")
+_reveal_p.multiple_results = True
+batching.fancy_primitive_batchers[_reveal_p] = _reveal
+
+mlir.register_lowering(optimized_p, _lower)
+batching.fancy_primitive_batchers[optimized_p] = _batch
+ad.primitive_transposes[optimized_p] = _transpose
+partial_eval.dce_rules[optimized_p] = partial_eval.dce_jaxpr_closed_call_rule
+private.register_discharge_rule(optimized_p)(_discharge)

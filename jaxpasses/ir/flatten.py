@@ -1,0 +1,98 @@
+"""The flat form that passes read: no plain calls and no dead code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import jax
+from jax.extend import core
+from jax.interpreters import partial_eval
+
+from jaxpasses.ir import read
+from jaxpasses.ir.bodies import Scope, bodies, rewrite_everywhere
+from jaxpasses.ir.build import Builder
+from jaxpasses.ir.read import Eqn, Jaxpr
+
+
+def flatten(jaxpr: Jaxpr, *, differentiable: bool) -> Jaxpr:
+    """Inline plain calls and drop dead code. Returns `jaxpr` itself if it is already flat.
+
+    Unless the result may be differentiated, calls that only steer derivatives count as plain.
+    """
+
+    def body_of(eqn: Eqn) -> Jaxpr | None:
+        plain = _is_plain_call(eqn) or (not differentiable and _only_steers_derivatives(eqn))
+        return bodies(eqn)[0].jaxpr if plain and not _is_annotated(eqn) else None
+
+    return drop_dead_code(inline_calls(jaxpr, body_of))
+
+
+def inline_calls(jaxpr: Jaxpr, body_of: Callable[[Eqn], Jaxpr | None]) -> Jaxpr:
+    """Replace each equation for which `body_of` gives a jaxpr with that jaxpr's equations."""
+    inlined: dict[Jaxpr, Jaxpr] = {}
+
+    def inline(jaxpr: Jaxpr) -> Jaxpr:
+        builder = Builder(jaxpr)
+        for eqn in jaxpr.eqns:
+            body = body_of(eqn)
+            if body is None or not _fits(eqn, body):
+                builder.keep(eqn)
+                continue
+            if body not in inlined:
+                inlined[body] = inline(body)
+            scope = f"jit({eqn.params['name']})" if eqn.primitive.name == "jit" else None
+            builder.inline(eqn, inlined[body], eqn.invars, scope)
+        return builder.finish()
+
+    return rewrite_everywhere(jaxpr, lambda jaxpr, _: inline(jaxpr))
+
+
+def _fits(eqn: Eqn, body: Jaxpr) -> bool:
+    pairs = zip([*eqn.invars, *eqn.outvars], [*body.invars, *body.outvars], strict=True)
+    return all(a.aval is b.aval or read.same_type(a.aval, b.aval) for a, b in pairs)
+
+
+def _is_plain_call(eqn: Eqn) -> bool:
+    if eqn.primitive.name != "jit":
+        return eqn.primitive.name in ("closed_call", "eval_jaxpr")
+    params = eqn.params
+    shardings = *params["in_shardings"], *params["out_shardings"]
+    return (
+        not any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
+        and all(layout is None for layout in (*params["in_layouts"], *params["out_layouts"]))
+        and not params["compiler_options_kvs"]
+        and not getattr(params["inline"], "name", "").startswith("XLA")
+    )
+
+
+def _only_steers_derivatives(eqn: Eqn) -> bool:
+    if eqn.primitive.name == "remat2":
+        # In a backward pass the call is a barrier that keeps the recomputation from being shared.
+        return not (eqn.params["differentiated"] and eqn.params["prevent_cse"])
+    return eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call")
+
+
+def _is_annotated(eqn: Eqn) -> bool:
+    return bool(eqn.ctx.xla_metadata or getattr(eqn.ctx, "compute_type", None))
+
+
+def drop_dead_code(jaxpr: Jaxpr) -> Jaxpr:
+    """Drop what jit itself would drop. Returns `jaxpr` itself if there is none."""
+
+    def drop(jaxpr: Jaxpr, scope: Scope) -> Jaxpr:
+        # JAX's own pass descends by itself, except into a while loop.
+        if scope.parent not in ("", "while"):
+            return jaxpr
+        live, _ = partial_eval.dce_jaxpr(jaxpr.jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
+        if _weight(live) == _weight(jaxpr.jaxpr):
+            return jaxpr
+        return core.ClosedJaxpr(live.replace(effects=jaxpr.effects), jaxpr.consts)
+
+    return rewrite_everywhere(jaxpr, drop)
+
+
+@read.per_jaxpr
+def _weight(jaxpr: core.Jaxpr) -> int:
+    return sum(
+        1 + len(eqn.invars) + len(eqn.outvars) + sum(map(_weight, read.nested_jaxprs(eqn))) for eqn in jaxpr.eqns
+    )

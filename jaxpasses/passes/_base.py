@@ -1,0 +1,34 @@
+"""What every built-in pass does before and after its own rewrite."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import numbers
+
+from jaxpasses import ir
+from jaxpasses.context import Context
+
+
+class Pass(abc.ABC):
+    """A built-in pass. `rewrite` sees a program with no plain calls and no dead code."""
+
+    def __call__(self, jaxpr: ir.Jaxpr, context: Context) -> ir.Jaxpr:
+        context = dataclasses.replace(context, pass_name=type(self).__name__)
+        flat = ir.flatten(jaxpr, differentiable=context.differentiable)
+        rewritten = self.rewrite(flat, context)
+        return jaxpr if rewritten is flat else ir.drop_dead_code(rewritten)
+
+    @abc.abstractmethod
+    def rewrite(self, jaxpr: ir.Jaxpr, context: Context) -> ir.Jaxpr: ...
+
+    def _require_at_least(self, least: float, *options: str, whole: bool = False) -> None:
+        for option in options:
+            value = getattr(self, option)
+            kind, noun = (numbers.Integral, "a whole number") if whole else (numbers.Real, "a number")
+            if isinstance(value, bool) or not isinstance(value, kind) or not value >= least:  # type: ignore[operator]
+                raise ValueError(f"{type(self).__name__}: {option} must be {noun}, {least} or more, not {value!r}")
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"

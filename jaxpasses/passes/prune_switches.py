@@ -1,0 +1,25 @@
+"""Resolve choices that an enclosing branch has already made.
+
+    cond(p, lambda: where(p, a, b), f)   ->   cond(p, lambda: a, f)
+    where(p, where(p, a, b), c)          ->   where(p, a, c)
+
+Legal when the branch's condition implies the inner predicate or its negation, and the arm that goes
+is not all that keeps a `pure_callback` running.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+
+from jaxpasses import ir
+from jaxpasses.context import Context
+from jaxpasses.passes._base import Pass
+from jaxpasses.passes._resolve import resolve_choices
+
+
+@dataclasses.dataclass(frozen=True)
+class PruneSwitches(Pass):
+    """Inside a branch, resolve every cond, switch and select that the branch has decided."""
+
+    def rewrite(self, jaxpr: ir.Jaxpr, context: Context) -> ir.Jaxpr:
+        return resolve_choices(jaxpr, context, learn=True)

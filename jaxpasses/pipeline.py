@@ -1,0 +1,125 @@
+"""Run passes in order, repeat the built-in ones while they find work, and check what they return."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import time
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from absl import logging
+
+from jaxpasses import ir, passes
+from jaxpasses.context import Context
+
+Pass = Callable[[ir.Jaxpr, Context], ir.Jaxpr]
+
+_MAX_ROUNDS = 4
+_SPEED_PASSES = tuple({type(one) for one in passes.DEFAULT})
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Pipeline:
+    """The passes and options of one `optimize`. `origin` is where the user's function is defined."""
+
+    passes: tuple[Pass, ...]
+    strict: bool
+    verify: bool
+    origin: str
+    _warned: set[str] = dataclasses.field(default_factory=set, repr=False)
+
+    def __repr__(self) -> str:
+        return f"[{', '.join(map(name_of, self.passes))}]"
+
+    @classmethod
+    def create(cls, chosen: Iterable[Pass] | None, strict: bool, verify: bool, origin: str = "unknown") -> Pipeline:
+        """Check options as a user gave them."""
+        for name, flag in (("strict", strict), ("verify", verify)):
+            if flag not in (True, False):
+                raise TypeError(f"{name} must be True or False, not {flag!r}")
+        return cls(_check_passes(passes.DEFAULT if chosen is None else chosen), bool(strict), bool(verify), origin)
+
+    def absorbs(self, other: object) -> bool:
+        """Whether a nested `optimize` with the pipeline `other` may be treated as part of this one."""
+        if not isinstance(other, Pipeline) or (other.verify and not self.verify):
+            return False
+        return other.strict == self.strict and other.passes == self.passes and all(map(_only_speeds_up, self.passes))
+
+    def for_lowering(self, jaxpr: ir.Jaxpr, platform: str, device_count: int) -> ir.Jaxpr:
+        return self.run(jaxpr, Context(platform, device_count, self.strict, differentiable=False))
+
+    def for_interpreter(self, jaxpr: ir.Jaxpr) -> ir.Jaxpr:
+        """Under an outer derivative a branch may cost time, so only passes that change meaning run."""
+        context = Context(strict=self.strict)
+        for one in itertools.filterfalse(_only_speeds_up, self.passes):
+            jaxpr = self._apply(one, jaxpr, context)
+        return jaxpr
+
+    def run(self, original: ir.Jaxpr, context: Context) -> ir.Jaxpr:
+        jaxpr = original = ir.absorb_deferred_calls(original, self.absorbs)
+        gained = all(isinstance(one, passes.Simplify) for one in self.passes)
+        for repeatable, group in itertools.groupby(self.passes, _only_speeds_up):
+            jaxpr, changed = self._repeat(list(group), _MAX_ROUNDS if repeatable else 1, jaxpr, context)
+            gained |= changed
+        # With nothing gained, XLA gets exactly what jit would give it.
+        return jaxpr if gained else original
+
+    def _repeat(self, group: Sequence[Pass], rounds: int, jaxpr: ir.Jaxpr, context: Context) -> tuple[ir.Jaxpr, bool]:
+        gained, idle = False, 0
+        for one in list(group) * rounds:
+            before, jaxpr = jaxpr, self._apply(one, jaxpr, context)
+            if jaxpr is not before and not isinstance(one, passes.Simplify):
+                gained, idle = True, 0
+            elif (idle := idle + 1) == len(group):
+                break
+        return jaxpr, gained
+
+    def _apply(self, one: Pass, jaxpr: ir.Jaxpr, context: Context) -> ir.Jaxpr:
+        name, reported, start = name_of(one), len(context.remarks), time.perf_counter()
+        try:
+            result = one(jaxpr, dataclasses.replace(context, pass_name=name))
+            if result is not jaxpr:
+                ir.check_same_type(jaxpr, result)
+                if self.verify:
+                    ir.check_well_formed(result)
+        except Exception as error:
+            if self.verify or not _only_speeds_up(one):
+                error.add_note(f"in the pass {name}, while optimizing the function at {self.origin}")
+                raise
+            del context.remarks[reported:]
+            if name not in self._warned:
+                self._warned.add(name)
+                failure = f"{name} failed on the function at {self.origin} and was left out"
+                warnings.warn(f"jaxpasses: {failure}. {type(error).__name__}: {error}", stacklevel=1)
+            return jaxpr
+        outcome = "no change" if result is jaxpr else "changed"
+        logging.vlog(2, "jaxpasses: %s took %.3f s, %s", name, time.perf_counter() - start, outcome)
+        return result
+
+
+def name_of(one: Any) -> str:
+    while isinstance(one, functools.partial):
+        one = one.func
+    return str(getattr(one, "__name__", type(one).__name__))
+
+
+def _only_speeds_up(one: Pass) -> bool:
+    """Whether a pass can be repeated or left out without changing any result."""
+    return type(one) in _SPEED_PASSES
+
+
+def _check_passes(chosen: Any) -> tuple[Pass, ...]:
+    if callable(chosen):
+        chosen = [chosen]
+    if isinstance(chosen, str) or not isinstance(chosen, Iterable):
+        raise TypeError(f"passes must be a list of passes, such as [passes.PruneSwitches()], not {chosen!r}")
+    chosen = tuple(chosen)
+    for one in chosen:
+        if isinstance(one, type):
+            raise TypeError(f"passes holds the class {one.__name__}; write {one.__name__}() to make a pass of it")
+        if not callable(one):
+            raise TypeError(f"a pass must be a callable (jaxpr, context) -> jaxpr, but passes holds {one!r}")
+    return chosen

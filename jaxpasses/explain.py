@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -34,16 +35,31 @@ def explain(fun: Callable[..., Any], *, platform: str | None = None) -> Callable
             jitted, args = fun.__func__, (fun.__self__, *args)
         if not isinstance(jitted, jax.stages.Wrapped):
             jitted = jax.jit(jitted)
-        traced = jitted.trace(*args, **kwargs)
-        jaxpr, pipeline = ir.open_deferred_call(traced.jaxpr)
+        jaxpr, pipeline = ir.open_deferred_call(jitted.trace(*args, **kwargs).jaxpr)
         if not isinstance(pipeline, Pipeline):
             pipeline = Pipeline.create(None, strict=False, verify=False)
         jaxpr = ir.absorb_deferred_calls(jaxpr, pipeline.absorbs)
-        context = Context(target, ir.device_count(traced, args, kwargs), pipeline.strict, differentiable=False)
-        after = pipeline.run(jaxpr, context)
+        devices = _device_count(jaxpr, (args, kwargs, pipeline.shardings))
+        context = Context(target, devices, differentiable=False)
+        after = _run(jaxpr, pipeline, context)
         return Report(_without_repeats(context.remarks), jaxpr, after, target)
 
     return explained
+
+
+def _run(jaxpr: ir.Jaxpr, pipeline: Any, context: Context) -> ir.Jaxpr:
+    after = pipeline.run(jaxpr, dataclasses.replace(context, strict=pipeline.strict))
+    for body, own in ir.nested_deferred_calls(after):
+        _run(body, own, context)
+    return after
+
+
+def _device_count(jaxpr: ir.Jaxpr, arguments: Any) -> int:
+    """How many devices the function would run on, as far as can be told without lowering it."""
+    shardings = [getattr(leaf, "sharding", leaf) for leaf in jax.tree.leaves(arguments)]
+    counts = [sharding.num_devices for sharding in shardings if isinstance(sharding, jax.sharding.Sharding)]
+    meshes = [eqn.params.get("mesh") or getattr(eqn.params.get("sharding"), "mesh", None) for eqn in ir.walk(jaxpr)]
+    return max(1, *counts, *(getattr(mesh, "size", 1) for mesh in [*meshes, jax.sharding.get_abstract_mesh()]))
 
 
 def _without_repeats(remarks: list[Remark]) -> list[Remark]:

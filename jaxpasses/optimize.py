@@ -64,7 +64,8 @@ def optimize(
             raise TypeError(f"optimize() needs a function, not {fun!r}")
         if os.environ.get("JAXPASSES_DISABLE", "").strip().lower() in ("1", "true", "yes", "on"):
             return jax.jit(fun, **jit_options)
-        located = Pipeline(pipeline.passes, pipeline.strict, pipeline.verify, _origin(fun))
+        shardings = jit_options.get("in_shardings"), jit_options.get("out_shardings")
+        located = Pipeline(pipeline.passes, pipeline.strict, pipeline.verify, _origin(fun), shardings)
         return jax.jit(_defer(fun, located, jit_options), **jit_options)
 
     return decorate(*fun) if fun else decorate
@@ -73,7 +74,7 @@ def optimize(
 def _defer(fun: Callable[..., Any], pipeline: Pipeline, jit_options: dict[str, Any]) -> Callable[..., Any]:
     # The user's code is traced by a jit of its own, so its errors name its own arguments.
     static = {name: jit_options[name] for name in ("static_argnums", "static_argnames") if name in jit_options}
-    deferred = ir.deferring(jax.jit(fun, inline=True, **static), pipeline)
+    deferred = ir.deferring(jax.jit(fun, **static), pipeline)
     functools.update_wrapper(deferred, fun, updated=())
     if inspect.isfunction(fun):
         vars(deferred).update({**vars(fun), **vars(deferred)})

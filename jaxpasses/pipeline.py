@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 import itertools
 import time
 import warnings
@@ -23,12 +24,18 @@ _SPEED_PASSES = tuple({type(one) for one in passes.DEFAULT})
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Pipeline:
-    """The passes and options of one `optimize`. `origin` is where the user's function is defined."""
+    """The passes and options of one `optimize`.
+
+    Attributes:
+        origin: Where the user's function is defined.
+        shardings: The shardings among its jit options.
+    """
 
     passes: tuple[Pass, ...]
     strict: bool
     verify: bool
     origin: str
+    shardings: Any = None
     _warned: set[str] = dataclasses.field(default_factory=set, repr=False)
 
     def __repr__(self) -> str:
@@ -122,4 +129,8 @@ def _check_passes(chosen: Any) -> tuple[Pass, ...]:
             raise TypeError(f"passes holds the class {one.__name__}; write {one.__name__}() to make a pass of it")
         if not callable(one):
             raise TypeError(f"a pass must be a callable (jaxpr, context) -> jaxpr, but passes holds {one!r}")
+        try:
+            inspect.signature(one).bind("jaxpr", "context")
+        except TypeError as error:
+            raise TypeError(f"the pass {name_of(one)} must take (jaxpr, context): {error}") from None
     return chosen

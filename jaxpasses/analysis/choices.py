@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from jaxpasses import ir
 from jaxpasses.analysis.dependence import DependenceGraph
+from jaxpasses.analysis.gates import Gate, find_gates
 from jaxpasses.analysis.terms import Term, Terms
 
 
@@ -19,7 +20,7 @@ class Choice:
 
     Attributes:
         selector: An operand, or a value that an operand was made from, that holds the predicate.
-        inverted: Whether `selector` holds the predicate's negation.
+        terms: The terms of the jaxpr that `eqn` is in.
         arms: For each value of the predicate, the number of the equation's own branch or case.
             A gate's are 0 for shut and 1 for open.
         needs: For each value of the predicate, the operands that are then read.
@@ -29,23 +30,34 @@ class Choice:
     eqn: ir.Eqn
     kind: Literal["cond", "select", "gate"]
     selector: ir.Var
-    inverted: bool
+    terms: Terms
     arms: tuple[int, ...]
     needs: tuple[tuple[ir.Atom, ...], ...]
 
     @property
     def drops_nan(self) -> bool:
         """Whether skipping the unneeded operands could hide a NaN or an infinity."""
-        return self.kind == "gate" and ir.has_dtype(self.eqn.outvars[0], jnp.inexact)
+        return self.kind == "gate" and any(ir.has_dtype(var, jnp.inexact) for var in self.eqn.outvars)
+
+    @property
+    def predicate(self) -> Term:
+        return self.terms[self.selector].polarity()[0]
+
+    def value_of(self, var: ir.Var, case: int) -> int | None:
+        """What `var` is when the predicate is `case`, if it holds the predicate or its negation."""
+        root, negated = self.terms[var].polarity()
+        if root is not self.predicate or not root.range.within(0, len(self.arms) - 1):
+            return None
+        return 1 - case if negated else case
 
 
 def choices_by_predicate(graph: DependenceGraph, terms: Terms) -> list[list[Choice]]:
     """The choices on each scalar predicate, in source order. Predicates come latest first."""
     groups: dict[tuple[Term, int], list[Choice]] = collections.defaultdict(list)
-    for node, eqn in enumerate(graph.eqns):
-        if found := _recognize(node, eqn, graph, terms):
-            predicate, choice = found
-            groups[predicate, len(choice.arms)].append(choice)
+    gates = find_gates(graph, terms)
+    for node in range(len(graph.eqns)):
+        if choice := _recognize(node, gates.get(node), graph, terms):
+            groups[choice.predicate, len(choice.arms)].append(choice)
     return sorted(groups.values(), key=lambda group: -group[-1].node)
 
 
@@ -56,7 +68,8 @@ def branch_operands(eqn: ir.Eqn, branch: int) -> list[ir.Atom]:
     return [atom for atom, var in zip(eqn.invars[1:], jaxpr.invars) if var in read]
 
 
-def _recognize(node: int, eqn: ir.Eqn, graph: DependenceGraph, terms: Terms) -> tuple[Term, Choice] | None:
+def _recognize(node: int, gate: Gate | None, graph: DependenceGraph, terms: Terms) -> Choice | None:
+    eqn = graph.eqns[node]
     kind: Literal["cond", "select", "gate"]
     if ir.is_branch(eqn):
         kind, operand, which = "cond", eqn.invars[0], terms[eqn.invars[0]]
@@ -64,56 +77,30 @@ def _recognize(node: int, eqn: ir.Eqn, graph: DependenceGraph, terms: Terms) -> 
         # A raw cond and `lax.switch` send an index that is out of range to different branches.
         if not which.range.within(0, len(needs) - 1):
             return None
-    elif eqn.primitive.name == "select_n":
+    elif eqn.primitive.name == "select_n" and terms[eqn.invars[0]].uniform:
         kind, operand, which = "select", eqn.invars[0], terms[eqn.invars[0]]
         needs = [[case] for case in eqn.invars[1:]]
-    elif eqn.primitive.name == "mul" and (gate := _gate(eqn, terms)):
-        kind, (operand, which), needs = "gate", gate, [[], list(eqn.invars)]
+    elif gate:
+        kind, operand, which, needs = "gate", gate.operand, gate.flag, [[], list(eqn.invars)]
     else:
         return None
-    predicate, negated = which.polarity()
-    if not which.uniform or which.range.value is not None or len(needs) < 2 or (negated and len(needs) > 2):
+    negated = which.polarity()[1]
+    if which.range.value is not None or len(needs) < 2 or (negated and len(needs) > 2):
         return None
-    selector = _source(operand, predicate, graph, terms)
-    if selector is None:
+    selector = _source(operand, graph, terms)
+    if not isinstance(selector, ir.Var) or not ir.size(selector) or any(ir.aval(selector).sharding.spec):
         return None
     arms = (1, 0) if negated else tuple(range(len(needs)))
-    inverted = terms[selector].polarity()[1]
-    return predicate, Choice(node, eqn, kind, selector, inverted, arms, tuple(tuple(needs[k]) for k in arms))
+    return Choice(node, eqn, kind, selector, terms, arms, tuple(tuple(needs[k]) for k in arms))
 
 
-def _gate(eqn: ir.Eqn, terms: Terms) -> tuple[ir.Atom, Term] | None:
-    """A factor of a product that is zero unless some flag is set, and that flag."""
-    for factor in eqn.invars:
-        if terms[factor].uniform and (flag := _opening_flag(terms[factor])):
-            return factor, flag
-    return None
-
-
-def _opening_flag(term: Term) -> Term | None:
-    if term.range.is_flag:
-        return term if term.range.value is None else None
-    if term.op in ("mul", "float_mul"):  # flag * rate * x
-        return next(filter(None, map(_opening_flag, term.args)), None)
-    return None
-
-
-def _source(atom: ir.Atom, predicate: Term, graph: DependenceGraph, terms: Terms) -> ir.Var | None:
-    """The earliest value that holds `predicate` among those that `atom` was made from."""
-
-    def carries(atom: ir.Atom) -> bool:
-        flag = _opening_flag(terms[atom]) or terms[atom]
-        return flag.polarity()[0] is predicate
-
-    best = None
-    while True:
-        if isinstance(atom, ir.Var) and terms[atom].polarity()[0] is predicate:
-            best = atom
-        eqn = graph.definition(atom)
-        # Past `pvary` the value would no longer be typed as differing between devices.
-        earlier = [] if eqn is None or eqn.primitive.name == "pvary" else list(filter(carries, eqn.invars))
+def _source(atom: ir.Atom, graph: DependenceGraph, terms: Terms) -> ir.Atom:
+    """The earliest value that `atom` was made from and that holds the same predicate."""
+    predicate = terms[atom].polarity()[0]
+    # Past `pvary` the value would no longer be typed as differing between devices.
+    while (eqn := graph.definition(atom)) and eqn.primitive.name != "pvary":
+        earlier = [other for other in eqn.invars if terms[other].polarity()[0] is predicate]
         if not earlier:
             break
         atom = earlier[0]
-    readable = best is not None and ir.size(best) > 0 and not any(ir.aval(best).sharding.spec)
-    return best if readable else None
+    return atom

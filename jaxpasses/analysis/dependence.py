@@ -52,6 +52,17 @@ class DependenceGraph:
         node = self.producer.get(atom) if isinstance(atom, ir.Var) else None
         return None if node is None else self.eqns[node]
 
+    def producers(self, atoms: Iterable[ir.Atom]) -> list[int]:
+        return [self.producer[var] for var in ir.variables(atoms) if var in self.producer]
+
+    def ancestors(self, nodes: Iterable[int]) -> set[int]:
+        """`nodes` and all that must come before them."""
+        return _reachable(nodes, self.before, len(self.eqns))
+
+    def descendants(self, nodes: Iterable[int]) -> set[int]:
+        """`nodes` and all that must come after them."""
+        return _reachable(nodes, self.after, len(self.eqns))
+
     def escaping(self, nodes: Iterable[int]) -> list[ir.Var]:
         """The variables that `nodes` define and something else reads, in source order."""
         inside = set(nodes)
@@ -65,15 +76,8 @@ class DependenceGraph:
     def between(self, nodes: Iterable[int]) -> set[int]:
         """The other nodes on any path from one of `nodes` to another."""
         ends = set(nodes)
-        last = max(ends)
-        below, stack = set(), list(ends)
-        while stack:
-            for node in self.after[stack.pop()]:
-                if node < last and node not in below:
-                    below.add(node)
-                    stack.append(node)
         reaching = set(ends)
-        for node in sorted(below, reverse=True):
+        for node in sorted(_reachable(ends, self.after, max(ends)), reverse=True):
             if not reaching.isdisjoint(self.after[node]):
                 reaching.add(node)
         return reaching - ends
@@ -129,6 +133,17 @@ class DependenceGraph:
                     if not waiting[later]:
                         heapq.heappush(ready, later)
         return order
+
+
+def _reachable(start: Iterable[int], edges: Sequence[set[int]], limit: int) -> set[int]:
+    found = set(start)
+    stack = list(found)
+    while stack:
+        for node in edges[stack.pop()]:
+            if node < limit and node not in found:
+                found.add(node)
+                stack.append(node)
+    return found
 
 
 @dataclasses.dataclass

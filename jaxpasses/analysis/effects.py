@@ -33,9 +33,7 @@ def is_ordered(eqn: ir.Eqn, *, differentiable: bool = True) -> bool:
 
 def is_pure(eqn: ir.Eqn, *, differentiable: bool = True) -> bool:
     """Whether `eqn` may be moved, repeated or skipped."""
-    return not is_ordered(eqn, differentiable=differentiable) and not any(
-        map(ir.is_ref, (*eqn.invars, *eqn.outvars))
-    )
+    return not is_ordered(eqn, differentiable=differentiable) and not any(map(ir.is_ref, (*eqn.invars, *eqn.outvars)))
 
 
 def has_undeclared_effect(eqn: ir.Eqn) -> bool:

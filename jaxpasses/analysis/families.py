@@ -17,8 +17,8 @@ ELEMENTWISE = CHEAP_ELEMENTWISE | MODERATE_ELEMENTWISE | DEAR_ELEMENTWISE
 
 # These change where elements are and compute nothing. XLA fuses them into their users.
 VIEWS = frozenset(
-    """bitcast_convert_type broadcast_in_dim concatenate dynamic_slice iota pad random_unwrap random_wrap reshape
-    rev slice split squeeze stack tile transpose unstack""".split()
+    """bitcast_convert_type broadcast_in_dim concatenate copy dynamic_slice iota name pad pvary random_unwrap
+    random_wrap reshape rev slice split squeeze stack stop_gradient tile transpose unstack""".split()
 )
 FUSIBLE = ELEMENTWISE | VIEWS
 
@@ -28,6 +28,4 @@ REDUCTIONS = frozenset(
 CUMULATIVE = frozenset("cumlogsumexp cummax cummin cumprod cumsum".split())
 SCATTERS = frozenset("scatter scatter-add scatter-max scatter-min scatter-mul scatter-sub".split())
 RANDOM = frozenset("random_bits random_fold_in random_seed random_split threefry2x32".split())
-FACTORIZATIONS = frozenset(
-    "cholesky eig eigh geqrf householder_product lu qr schur svd triangular_solve".split()
-)
+FACTORIZATIONS = frozenset("cholesky eig eigh geqrf householder_product lu qr schur svd triangular_solve".split())

@@ -65,7 +65,10 @@ class Range:
 
     def __or__(self, other: Range) -> Range:
         low, high = min(self.low, other.low), max(self.high, other.high)
-        return Range(low, high, self.nan or other.nan, self.integral and other.integral)
+        integral = self.integral and other.integral
+        few = range(int(low), int(high) + 1) if integral and high - low < 256 else ()
+        holes = frozenset(k for k in few if k not in self and k not in other)
+        return Range(low, high, self.nan or other.nan, integral, holes)
 
 
 @functools.cache

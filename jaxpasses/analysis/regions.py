@@ -55,46 +55,73 @@ class Region:
 
     def savings(self, machine: Machine) -> list[float]:
         """For each case, the time of the work that it skips."""
-        times = [(self.cases[node], machine.seconds(self.graph.eqns[node])) for node in self.skippable]
+        runs = [(self.cases[node], node) for node in self.skippable]
+        runs += [(frozenset({c.arms.index(1)}), c.node) for c in self.choices if c.kind == "gate"]
+        times = [(cases, machine.seconds(self.graph.eqns[node])) for cases, node in runs]
         return [sum(time for cases, time in times if k not in cases) for k in range(self.case_count)]
+
+    @functools.cached_property
+    def residuals(self) -> list[ir.Var]:
+        """Skippable values that a later region reads, in just the cases that compute them."""
+        skippable = set(self.skippable)
+        return [var for var in self.graph.escaping(self.nodes) if self.graph.producer[var] in skippable]
 
     def unfused_inputs(self) -> list[ir.Var]:
         """The inputs that XLA would have fused into their users, and that a branch forces into memory."""
         inputs = ir.free_variables(self.eqns())
         return [var for var in inputs if _is_fused(var, self.graph) and not expansion(var, self.graph)]
 
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Regions that stand or fall together, latest first, because some read the residuals of others."""
+
+    regions: Sequence[Region]
+
+    @property
+    def choices(self) -> list[Choice]:
+        return [choice for region in reversed(self.regions) for choice in region.choices]
+
+    @property
+    def nodes(self) -> list[int]:
+        return [node for region in self.regions for node in region.nodes]
+
+    @property
+    def skippable(self) -> list[int]:
+        return sorted(node for region in self.regions for node in region.skippable)
+
+    def savings(self, machine: Machine) -> list[float]:
+        return [sum(times) for times in zip(*(region.savings(machine) for region in self.regions))]
+
     def productive_choices(self, machine: Machine) -> list[Choice]:
         """The choices whose arms hold more work than it takes to write their results."""
+        graph = self.regions[0].graph
         path: dict[int, float] = {}
+
+        def time_to(node: int) -> float:
+            upstream = max((path.get(other, 0.0) for other in graph.before[node]), default=0.0)
+            return upstream + machine.seconds(graph.eqns[node])
+
         for node in self.skippable:
-            upstream = max((path.get(other, 0.0) for other in self.graph.before[node]), default=0.0)
-            path[node] = upstream + machine.seconds(self.graph.eqns[node])
-        return [
-            choice
-            for choice in self.choices
-            if choice.kind == "cond"
-            or any(path.get(n, 0.0) > machine.traffic(choice.eqn.outvars) for n in self.graph.before[choice.node])
-        ]
+            path[node] = time_to(node)
+        return [c for c in self.choices if c.kind == "cond" or time_to(c.node) > 2 * machine.traffic(c.eqn.outvars)]
 
 
-def plan_regions(graph: DependenceGraph, choices: Sequence[Choice], fixed: set[int], max_copies: int) -> list[Region]:
-    """Cover `choices` with as few regions as their dependences allow.
+def plan_regions(graph: DependenceGraph, choices: Sequence[Choice], fixed: set[int], max_copies: int) -> list[Plan]:
+    """Cover `choices` with as few regions as their dependences allow, latest first.
 
     Args:
         fixed: Nodes that must stay where they are.
         max_copies: How many equations a region may repeat in its further branches.
     """
+    if not choices:
+        return []
     planner = _Planner(graph, fixed, max_copies)
-    between = graph.between(choice.node for choice in choices)
-    whole = planner.region(choices, between)
-    if planner.is_legal(whole):
-        return [whole]
-    regions = [planner.region(stage) for stage in planner.stages(choices, between, set(whole.skippable))]
-    if all(map(planner.is_legal, regions)):
-        return regions
-    # Work that one case needs is needed by all once its users fall into different stages.
-    regions = [planner.region(stage) for stage in planner.stages(choices, between, set())]
-    return list(filter(planner.is_legal, regions))
+    whole = planner.whole(sorted(choices, key=lambda choice: choice.node))
+    regions = planner.split(whole)
+    if any(region.residuals for region in regions):
+        return [Plan(regions)]
+    return [Plan([region]) for region in regions]
 
 
 @dataclasses.dataclass
@@ -106,32 +133,36 @@ class _Planner:
     def _is_copyable(self, node: int) -> bool:
         return self.graph.pure[node] and node not in self.fixed and self.graph.eqns[node].primitive.name in _CHEAP
 
-    def is_legal(self, region: Region) -> bool:
-        copies = len(region.shared) * (region.case_count - 1)
-        return copies <= self.max_copies and all(map(self._is_copyable, region.shared))
-
-    def stages(self, choices: Sequence[Choice], between: set[int], skippable: set[int]) -> list[list[Choice]]:
-        """Split the choices wherever something between them cannot go inside a branch."""
-        members = {choice.node: choice for choice in choices}
-        budget = self.max_copies // (len(choices[0].arms) - 1)
+    def split(self, whole: Region) -> list[Region]:
+        """Start a new stage wherever something between the choices cannot go inside a branch."""
+        graph, shared = self.graph, set(whole.shared)
+        budget = self.max_copies // (whole.case_count - 1)
         copies: collections.Counter[int] = collections.Counter()
-        stage_after: dict[int, int] = {}
-        stages: dict[int, list[Choice]] = collections.defaultdict(list)
-        for node in sorted(between.union(members)):
-            stage = max((stage_after.get(other, 0) for other in self.graph.before[node]), default=0)
-            if node in members:
-                stages[stage].append(members[node])
-            elif node not in skippable:
-                copies[stage] += 1
-                stage += not self._is_copyable(node) or copies[stage] > budget
-            stage_after[node] = stage
-        return [stages[stage] for stage in sorted(stages, reverse=True)]
+        stage: dict[int, int] = {}
+        for node in whole.nodes:
+            stage[node] = max((stage.get(other, 0) for other in graph.before[node]), default=0)
+            if node in shared:
+                copies[stage[node]] += 1
+                stage[node] += not self._is_copyable(node) or copies[stage[node]] > budget
+        for node in reversed(whole.skippable):
+            stage[node] = min(stage[user] for user in graph.after[node])
 
-    def region(self, choices: Sequence[Choice], between: set[int] | None = None) -> Region:
+        stages: dict[int, set[int]] = collections.defaultdict(set)
+        for node in stage.keys() - shared:
+            stages[stage[node]].add(node)
+        regions = []
+        for _, nodes in sorted(stages.items(), reverse=True):
+            choices = [choice for choice in whole.choices if choice.node in nodes]
+            inside = nodes | graph.between(choice.node for choice in choices)
+            held_back = [node for node in whole.held_back if not inside.isdisjoint(graph.after[node])]
+            regions.append(Region(graph, choices, {node: whole.cases[node] for node in inside}, held_back))
+        return regions
+
+    def whole(self, choices: Sequence[Choice]) -> Region:
         """Walk back from the choices for as long as every user of a node is inside, and some case is not."""
         graph = self.graph
         members = {choice.node: choice for choice in choices}
-        inside = (graph.between(members) if between is None else between).union(members)
+        inside = graph.between(members).union(members)
         everywhere = frozenset(range(len(choices[0].arms)))
         wanted: dict[int, frozenset[int]] = collections.defaultdict(frozenset)
         readers: collections.Counter[ir.Var] = collections.Counter()
@@ -139,7 +170,7 @@ class _Planner:
         held_back = []
         budget = self.max_copies
 
-        if (source := graph.producer.get(choices[0].selector)) is not None:
+        for source in graph.producers(choice.selector for choice in choices):
             wanted[source] = everywhere  # it is read before any case is chosen
         queued = set(inside)
         queue = sorted(-node for node in inside)
@@ -160,7 +191,7 @@ class _Planner:
             cases[node] = mine
             for var, reading in _reads(eqn, members.get(node), mine).items():
                 readers[var] += 1
-                if (source := graph.producer.get(var)) is not None:
+                for source in graph.producers([var]):
                     wanted[source] |= reading
                     if source not in queued:
                         queued.add(source)
@@ -197,9 +228,10 @@ def expansion(var: ir.Var, graph: DependenceGraph, depth: int = 4) -> list[int]:
     if name not in families.CHEAP_ELEMENTWISE and name not in families.VIEWS:
         return []
     nodes = [graph.producer[var]]
-    for operand in ir.variables(eqn.invars):
-        earlier = expansion(operand, graph, depth - 1)
-        if not earlier and 2 * ir.size(operand) > ir.size(var):
+    for operand in eqn.invars:
+        earlier = expansion(operand, graph, depth - 1) if isinstance(operand, ir.Var) else []
+        is_number = isinstance(operand, ir.Literal) and not ir.shape(operand)
+        if not earlier and not is_number and 2 * ir.size(operand) > ir.size(var):
             return []
         nodes += earlier
     return nodes

@@ -91,16 +91,28 @@ class Terms:
     def __init__(self, jaxpr: ir.Jaxpr, outer: Terms | None = None, known: dict[ir.Var, Term] | None = None):
         self._table: dict[Hashable, Term] = outer._table if outer else {}
         self._of = dict(known or {})
-        for var, value in ir.constants(jaxpr).items():
-            self._of[var] = self._of_value(value, var)
-        for eqn in jaxpr.eqns:
-            self._of.update(zip(eqn.outvars, self._define(eqn)))
+        self._constants = ir.constants(jaxpr)
+        self._definitions = {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
 
     def __getitem__(self, atom: ir.Atom) -> Term:
         if isinstance(atom, ir.Literal):
-            return self._of_value(atom.val, atom)
-        if atom not in self._of:
-            self._of[atom] = self._opaque(object(), atom)
+            key = ir.atom_key(atom)
+            if key not in self._table:
+                self._table[key] = self._of_value(atom.val, atom)
+            return self._table[key]
+        pending = [atom]
+        while pending:
+            var = pending[-1]
+            if var in self._of:
+                pending.pop()
+            elif var in self._constants:
+                self._of[var] = self._of_value(self._constants[var], var)
+            elif (eqn := self._definitions.get(var)) is None:
+                self._of[var] = self._opaque(object(), var)
+            elif missing := [operand for operand in ir.variables(eqn.invars) if operand not in self._of]:
+                pending += missing
+            else:
+                self._of.update(zip(eqn.outvars, self._define(eqn)))
         return self._of[atom]
 
     def enter(self, body: ir.Body) -> Terms:
@@ -113,7 +125,7 @@ class Terms:
             return [term]
         key: Hashable = object()
         if effects.is_pure(eqn):
-            key = ir.operation_key(eqn), *args, *(atom.aval for atom in eqn.invars)
+            key = ir.operation_key(eqn), *args, *((ir.shape(a), getattr(a.aval, "dtype", None)) for a in eqn.invars)
         stacked = tuple(args) if eqn.primitive.name in ("stack", "concatenate") else ()
         return [self._opaque((key, i), var, stacked) for i, var in enumerate(eqn.outvars)]
 
@@ -271,7 +283,7 @@ def _arithmetic(terms: Terms, eqn: ir.Eqn, a: Term, b: Term) -> Term | None:
     if name == "mul" and all(x.range.is_flag and x.range.value != 0 for x in (a, b)):
         return terms.both(a, b)
     if not span.integral:
-        return terms.make("float_" + name, a, b, detail=ir.dtype(eqn.outvars[0]))
+        return terms.make("float_" + name, a, b, detail=ir.dtype(eqn.outvars[0]))  # stays uniform
     return _bound(terms, name, a, b) if name in ("min", "max") else terms.make(name, a, b, detail=span)
 
 

@@ -16,13 +16,13 @@ from jaxpasses.ir.build import (
     bind,
     constants,
     evaluate,
+    full_like,
     located_at,
     trace,
     with_weak_type,
-    zeros_like,
 )
 from jaxpasses.ir.check import check_same_type, check_well_formed
-from jaxpasses.ir.deferred import absorb_deferred_calls, deferring, device_count, open_deferred_call
+from jaxpasses.ir.deferred import absorb_deferred_calls, deferring, nested_deferred_calls, open_deferred_call
 from jaxpasses.ir.flatten import drop_dead_code, flatten
 from jaxpasses.ir.read import (
     Atom,

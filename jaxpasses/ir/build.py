@@ -18,6 +18,10 @@ from jaxpasses.ir.read import Atom, Eqn, Jaxpr, Var
 class Values(dict[Var, Any]):
     """The traced value of each variable, while equations are being replayed."""
 
+    @staticmethod
+    def entering(jaxpr: Jaxpr, operands: Sequence[Any]) -> Values:
+        return Values({**constants(jaxpr), **dict(zip(jaxpr.invars, operands, strict=True))})
+
     def read(self, atom: Atom) -> Any:
         return atom.val if isinstance(atom, core.Literal) else self[atom]
 
@@ -64,9 +68,10 @@ def trace(fun: Callable[..., Sequence[Any]], avals: Sequence[Any], *, lower: boo
     return core.ClosedJaxpr(jaxpr, consts)
 
 
-def zeros_like(atom: Atom) -> Any:
-    """Zeros of exactly this type, with its sharding."""
-    return ad.zeros_like_aval(atom.aval)
+def full_like(atom: Atom, number: int) -> Any:
+    """A constant of exactly this type, with its sharding. Zero also works for random keys."""
+    zeros = ad.zeros_like_aval(atom.aval)
+    return with_weak_type(jax.lax.full_like(zeros, number) if number else zeros, read.aval(atom).weak_type)
 
 
 def with_weak_type(value: Any, weak_type: bool) -> Any:
@@ -101,6 +106,7 @@ class Builder:
 
     def __init__(self, jaxpr: Jaxpr) -> None:
         self._jaxpr = jaxpr
+        self._constants = constants(jaxpr)
         self._eqns: list[Eqn] = []
         self._renamed: dict[Var, Atom] = {}
 
@@ -150,7 +156,7 @@ class Builder:
         if same and not self._renamed:
             return old
         outvars = [self.current(atom) for atom in old.outvars]
-        return assemble(old.invars, outvars, self._eqns, old, consts=constants(old))
+        return assemble(old.invars, outvars, self._eqns, old, consts=self._constants)
 
     def _splice(self, body: Jaxpr, operands: Sequence[Atom], at: Eqn, scopes: Any) -> list[Atom]:
         """Append a copy of `body` with fresh variables, since a body may have many callers."""
@@ -160,7 +166,7 @@ class Builder:
             return local[atom] if isinstance(atom, core.Var) else atom
 
         for var, value in constants(body).items():
-            local[var] = self._constant(value, var, at)
+            local[var] = var if var in self._constants else self._constant(value, var, at)
         for eqn in body.eqns:
             info = eqn.source_info
             traceback = _join(info.traceback, at.source_info.traceback)

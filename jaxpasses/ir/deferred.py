@@ -11,6 +11,7 @@ replaced. So `optimize` stages the user's program unchanged, inside the primitiv
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -19,6 +20,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxpasses.ir import build, private, read
+from jaxpasses.ir.bodies import bodies
 from jaxpasses.ir.flatten import inline_calls
 from jaxpasses.ir.read import Eqn, Jaxpr
 
@@ -31,26 +33,43 @@ class Rewriter(Protocol):
     def for_interpreter(self, jaxpr: Jaxpr) -> Jaxpr: ...
 
 
-def deferring(fun: Callable[..., Any], rewriter: Rewriter) -> Callable[..., Any]:
-    """Wrap a function of pytrees so that its equations are held in one deferred call."""
+def deferring(jitted: Callable[..., Any], rewriter: Rewriter) -> Callable[..., Any]:
+    """Wrap a jitted function so that its equations are held in one deferred call, in the jit's place."""
 
     def deferred(*args: Any, **kwargs: Any) -> Any:
+        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            return jitted(*args, **kwargs)
         trees = []
 
         def flat() -> list[Any]:
-            leaves, tree = jax.tree.flatten(fun(*args, **kwargs))
+            leaves, tree = jax.tree.flatten(jitted(*args, **kwargs))
             trees.append(tree)
             return leaves
 
-        leaves = call_deferred(flat, rewriter)
+        leaves = _defer(_without_jit(build.trace(flat, [])), rewriter)
         return jax.tree.unflatten(trees[0], leaves)
 
     return deferred
 
 
-def call_deferred(fun: Callable[[], Sequence[Any]], rewriter: Rewriter, *, lower: bool = False) -> list[Any]:
-    """Call `fun`, which closes over its inputs, with its equations held in one deferred call."""
-    traced = build.trace(fun, [], lower=lower)
+def _without_jit(traced: Jaxpr) -> Jaxpr:
+    """JAX's own `inline=True` would lose the source locations."""
+    if [eqn.primitive.name for eqn in traced.eqns] != ["jit"]:
+        return traced
+    (call,) = traced.eqns
+    body = call.params["jaxpr"]
+    consts = build.constants(traced) | build.constants(body)
+    builder = build.Builder(build.assemble([], traced.outvars, traced.eqns, traced, consts=consts))
+    builder.inline(call, body, call.invars)
+    return builder.finish()
+
+
+def _call_deferred(fun: Callable[[], Sequence[Any]], rewriter: Rewriter, *, lower: bool = False) -> list[Any]:
+    return _defer(build.trace(fun, [], lower=lower), rewriter)
+
+
+def _defer(traced: Jaxpr, rewriter: Rewriter) -> list[Any]:
+    """Evaluate a jaxpr whose inputs are among its constants, as one deferred call."""
     consts = build.constants(traced)
     inputs = [var for var, value in consts.items() if isinstance(value, jax.core.Tracer) or read.is_ref(var)]
     operands = [consts.pop(var) for var in inputs]
@@ -60,8 +79,8 @@ def call_deferred(fun: Callable[[], Sequence[Any]], rewriter: Rewriter, *, lower
 
 def open_deferred_call(jaxpr: Jaxpr) -> tuple[Jaxpr, Rewriter | None]:
     """What would be rewritten in a traced function, and by which rewriter if the function has its own."""
-    eqns = [eqn for eqn in read.walk(jaxpr) if rewriter_of(eqn) is not None]
-    rewriter = rewriter_of(eqns[0]) if eqns and _only_calls(jaxpr, eqns[0]) else None
+    eqns = [eqn for eqn in read.walk(jaxpr) if _rewriter_of(eqn) is not None]
+    rewriter = _rewriter_of(eqns[0]) if eqns and _only_calls(jaxpr, eqns[0]) else None
     jaxpr = inline_calls(jaxpr, lambda eqn: eqn.params["call_jaxpr"] if rewriter and eqn is eqns[0] else None)
     if jaxpr.jaxpr.is_high and all(read.is_array(atom) for atom in (*jaxpr.invars, *jaxpr.outvars)):
         jaxpr = build.trace(core.jaxpr_as_fun(jaxpr), jaxpr.in_avals, lower=True)
@@ -76,22 +95,23 @@ def _only_calls(jaxpr: Jaxpr, call: Eqn) -> bool:
     return eqns[0] is call or (eqns[0].primitive.name == "jit" and _only_calls(eqns[0].params["jaxpr"], call))
 
 
-def device_count(traced: jax.stages.Traced, *arguments: Any) -> int:
-    """How many devices a traced function would run on, as far as can be told without lowering it."""
-    shardings = [getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(arguments)]
-    for eqn in read.walk(traced.jaxpr):
-        shardings.append(eqn.params.get("sharding"))
-    counts = [sharding.num_devices for sharding in shardings if isinstance(sharding, jax.sharding.Sharding)]
-    return max(1, jax.sharding.get_abstract_mesh().size, *counts)
+def nested_deferred_calls(jaxpr: Jaxpr) -> list[tuple[Jaxpr, Rewriter]]:
+    """The outermost deferred calls in `jaxpr`, each of which is rewritten on its own."""
+    found = []
+    for eqn in jaxpr.eqns:
+        if eqn.primitive is optimized_p:
+            found.append((eqn.params["call_jaxpr"], eqn.params["rewriter"]))
+        found += [call for body in bodies(eqn) for call in nested_deferred_calls(body.jaxpr)]
+    return found
 
 
-def rewriter_of(eqn: Eqn) -> Rewriter | None:
+def _rewriter_of(eqn: Eqn) -> Rewriter | None:
     return eqn.params["rewriter"] if eqn.primitive is optimized_p else None
 
 
 def absorb_deferred_calls(jaxpr: Jaxpr, absorbs: Callable[[Rewriter | None], bool]) -> Jaxpr:
     """Inline the nested calls whose rewriter `absorbs` accepts. The others keep their own options."""
-    return inline_calls(jaxpr, lambda eqn: eqn.params["call_jaxpr"] if absorbs(rewriter_of(eqn)) else None)
+    return inline_calls(jaxpr, lambda eqn: eqn.params["call_jaxpr"] if absorbs(_rewriter_of(eqn)) else None)
 
 
 class _DeferredCall(core.Primitive):
@@ -100,7 +120,7 @@ class _DeferredCall(core.Primitive):
     def bind(self, *args: Any, **params: Any) -> Any:
         if "subfuns" in params:
             (instrumented,) = params["subfuns"]
-            return call_deferred(lambda: instrumented.call_wrapped(*args), params["rewriter"])
+            return _call_deferred(lambda: instrumented.call_wrapped(*args), params["rewriter"])
         return super().bind(*args, **params)
 
     def bind_with_trace(self, trace: Any, args: Any, avals: Any, params: Any, /) -> Any:
@@ -117,7 +137,7 @@ class _DeferredCall(core.Primitive):
         body = params["call_jaxpr"]
         if not all(read.is_array(atom) or read.is_ref(atom) for atom in (*body.invars, *body.outvars)):
             return _interpret(*args, **params)
-        return call_deferred(lambda: build.evaluate(body, args), params["rewriter"], lower=True)
+        return _call_deferred(lambda: build.evaluate(body, args), params["rewriter"], lower=True)
 
 
 optimized_p = _DeferredCall("optimized")
@@ -139,12 +159,9 @@ def _abstract_eval(*_: Any, call_jaxpr: Jaxpr, rewriter: Rewriter) -> tuple[list
     return call_jaxpr.out_avals, effects
 
 
-def _lower(ctx: Any, *args: Any, call_jaxpr: Jaxpr, rewriter: Rewriter) -> Any:
-    platforms = ctx.platforms or ctx.module_context.platforms
+def _lower(ctx: Any, *args: Any, call_jaxpr: Jaxpr, rewriter: Rewriter, platform: str = "unknown") -> Any:
     axes = ctx.module_context.axis_context
     devices = axes.mesh.size if isinstance(axes, mlir.SPMDAxisContext) else axes.num_devices
-    # JAX calls a rule that is not tied to a platform once for all of them; the GPU's costs are the most cautious.
-    platform = platforms[0] if len(platforms) == 1 else "gpu"
 
     def rewritten(*operands: Any) -> list[Any]:
         return build.evaluate(rewriter.for_lowering(call_jaxpr, platform, devices), operands)
@@ -163,7 +180,7 @@ def _batch(axis: Any, args: Any, dims: Any, *, call_jaxpr: Jaxpr, rewriter: Rewr
         jax.vmap(one_lane, in_axes=tuple(dims), **options)(*args)
         return found.pop("values")
 
-    return call_deferred(all_lanes, rewriter), found["dims"]
+    return _call_deferred(all_lanes, rewriter), found["dims"]
 
 
 def _reveal(_: Any, values: Any, dims: Any, *, report: Callable[..., None]) -> tuple[list[Any], list[Any]]:
@@ -198,7 +215,7 @@ def _discharge(*args: Any, call_jaxpr: Jaxpr, rewriter: Rewriter) -> tuple[list[
         results = build.evaluate(call_jaxpr, inputs)
         return results + [jax.freeze(ref) for back, ref in zip(returned, inputs) if back]
 
-    results = call_deferred(with_own_refs, rewriter)
+    results = _call_deferred(with_own_refs, rewriter)
     last_values = iter(results[len(call_jaxpr.outvars) :])
     return [next(last_values) if back else None for back in returned], results[: len(call_jaxpr.outvars)]
 
@@ -208,6 +225,8 @@ _reveal_p.multiple_results = True
 batching.fancy_primitive_batchers[_reveal_p] = _reveal
 
 mlir.register_lowering(optimized_p, _lower)
+for _platform in ("cpu", "cuda", "rocm", "tpu"):
+    mlir.register_lowering(optimized_p, functools.partial(_lower, platform=_platform), _platform)
 batching.fancy_primitive_batchers[optimized_p] = _batch
 ad.primitive_transposes[optimized_p] = _transpose
 partial_eval.dce_rules[optimized_p] = partial_eval.dce_jaxpr_closed_call_rule

@@ -14,7 +14,10 @@ from jaxpasses import ir
 from jaxpasses.analysis import families
 from jaxpasses.analysis.choices import Choice
 from jaxpasses.analysis.dependence import DependenceGraph
-from jaxpasses.analysis.regions import Region, expansion
+from jaxpasses.analysis.regions import Plan, Region, expansion
+
+# A chain of choices on many flags would otherwise nest as deep as it is long.
+MAX_DEPTH = 16
 
 
 def hoisted_nodes(graph: DependenceGraph, scope: ir.Scope) -> set[int]:
@@ -32,43 +35,54 @@ def may_strand_a_collective(eqn: ir.Eqn) -> bool:
     return bool(mesh.manual_axes) and any(mesh.shape[a] > 1 for a in mesh.axis_names if a not in mesh.manual_axes)
 
 
-def branch_regions(
-    jaxpr: ir.Jaxpr, graph: DependenceGraph, regions: Sequence[Region]
-) -> tuple[ir.Jaxpr, list[Region]]:
-    """Replace each of some disjoint regions with one branch. Also returns those that were not in a cycle."""
-    if not regions:
-        return jaxpr, []
-    by_nodes = {tuple(region.nodes): region for region in regions}
-    builder, made = ir.Builder(jaxpr), []
-    for step in graph.schedule(by_nodes):
-        if step in by_nodes:
-            _emit(builder, by_nodes[step])
-            made.append(by_nodes[step])
-        else:
-            builder.keep(graph.eqns[step[0]])
-    return builder.finish(), made
+def carry_out(jaxpr: ir.Jaxpr, graph: DependenceGraph, plans: Sequence[Plan]) -> tuple[ir.Jaxpr, list[Plan]]:
+    """Replace each region of some disjoint plans with a branch. Also returns the plans that made no cycle."""
+    while plans:
+        regions = {tuple(region.nodes): region for plan in plans for region in plan.regions}
+        steps = graph.schedule(regions)
+        broken = regions.keys() - steps
+        if not broken:
+            builder = ir.Builder(jaxpr)
+            for step in steps:
+                if step in regions:
+                    _emit(builder, regions[step])
+                else:
+                    builder.keep(graph.eqns[step[0]])
+            return builder.finish(), list(plans)
+        plans = [plan for plan in plans if broken.isdisjoint(tuple(region.nodes) for region in plan.regions)]
+    return jaxpr, []
 
 
 def _emit(builder: ir.Builder, region: Region) -> None:
     graph, first = region.graph, region.choices[0]
     choices = {choice.eqn: choice for choice in region.choices}
-    repeated = sorted({n for var in ir.free_variables(region.eqns()) for n in expansion(var, graph)})
-    prologue = [graph.eqns[node] for node in repeated if node not in region.cases]
+    repeated = {node for var in ir.free_variables(region.eqns()) for node in expansion(var, graph)}
+    nodes = sorted(repeated.union(region.nodes))
+    inputs = [first.selector, *ir.free_variables([graph.eqns[node] for node in nodes])]
     always = sorted([*region.shared, *(choice.node for choice in region.choices)])
     outputs = [var for node in always for var in graph.eqns[node].outvars if not ir.is_dropped(var)]
+    outputs += region.residuals
 
     def run_case(case: int, outer: ir.Values) -> list[Any]:
+        def decided(var: ir.Var) -> Any:
+            value = first.value_of(var, case)
+            return None if value is None else ir.full_like(var, value)
+
+        def rule(eqn: ir.Eqn) -> list[Any] | None:
+            if eqn in choices:
+                return _take_arm(choices[eqn], case, values)
+            constant = decided(eqn.outvars[0]) if len(eqn.outvars) == 1 else None
+            return None if constant is None else [constant]
+
         values = outer.fork()
-        eqns = sorted([*prologue, *region.eqns(case)], key=order.__getitem__)
-        values.replay(eqns, lambda eqn: take_arm(choices[eqn], case, values) if eqn in choices else None)
-        return values.read_all(outputs)
+        values.update({var: constant for var in inputs if (constant := decided(var)) is not None})
+        values.replay((graph.eqns[node] for node in nodes if case in region.cases.get(node, [case])), rule)
+        return [values[var] if var in values else ir.full_like(var, 0) for var in outputs]
 
     def branch(values: ir.Values) -> list[Any]:
-        arms = [functools.partial(run_case, case, values) for case in range(region.case_count)]
-        return switch_on(first, values, arms)
+        return switch_on(first, values, [functools.partial(run_case, k, values) for k in range(region.case_count)])
 
-    order = {graph.eqns[node]: node for node in (*repeated, *region.nodes)}
-    builder.emit(outputs, [first.selector, *ir.free_variables([*prologue, *region.eqns()])], branch, first.eqn)
+    builder.emit(outputs, inputs, branch, first.eqn)
 
 
 def switch_on(choice: Choice, values: ir.Values, cases: Sequence[Any]) -> list[Any]:
@@ -77,23 +91,22 @@ def switch_on(choice: Choice, values: ir.Values, cases: Sequence[Any]) -> list[A
     selector = selector[(0,) * selector.ndim]
     if len(cases) > 2:
         return lax.switch(selector.astype(jnp.int32), cases)
-    if_zero, if_one = cases[::-1] if choice.inverted else cases
+    if_zero, if_one = cases[::-1] if choice.value_of(choice.selector, 1) == 0 else cases
     return lax.cond(selector if selector.dtype == jnp.bool_ else selector > 0, if_one, if_zero)
 
 
-def take_arm(choice: Choice, case: int, values: ir.Values) -> list[Any] | None:
-    """The results of a choice in one case. None asks for the equation as it stands."""
+def _take_arm(choice: Choice, case: int, values: ir.Values) -> list[Any]:
+    """The results of a choice in one case."""
     eqn, arm = choice.eqn, choice.arms[case]
     if choice.kind == "gate":
-        return None if arm else [ir.zeros_like(eqn.outvars[0])]
-    if choice.kind == "select":
+        results = ir.bind(eqn, values.read_all(eqn.invars)) if arm else [ir.full_like(var, 0) for var in eqn.outvars]
+    elif choice.kind == "select":
         results = [values.read(eqn.invars[1 + arm])]
     else:
         branch = eqn.params["branches"][arm]
-        inner = ir.Values(ir.constants(branch))
-        for var, atom in zip(branch.invars, eqn.invars[1:]):
-            if isinstance(atom, ir.Literal) or atom in values:
-                inner[var] = values.read(atom)
+        # What only other branches read may not have been computed.
+        operands = [atom.val if isinstance(atom, ir.Literal) else values.get(atom) for atom in eqn.invars[1:]]
+        inner = ir.Values.entering(branch, operands)
         inner.replay(branch.eqns)
         results = inner.read_all(branch.outvars)
     return [ir.with_weak_type(result, ir.aval(var).weak_type) for result, var in zip(results, eqn.outvars)]

@@ -94,7 +94,7 @@ class _Resolver:
         first = next(atom for atom in kept if atom is not None)
         new_cases = [first if atom is None else atom for atom in kept]
         if len(live) == 1:
-            if not self._wraps_index(eqn):
+            if self.learn and not self._wraps_index(eqn):
                 self._report(eqn, "select", live, len(cases))
             self._builder.alias(result, first, eqn)
             return

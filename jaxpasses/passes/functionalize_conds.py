@@ -3,7 +3,8 @@
     where(p, f(x), x), (1 - p) * g(y)   ->   cond(p, lambda: (f(x), 0), lambda: (x, g(y)))
 
 Legal for the pure work that only one arm uses: effects and collectives stay where they are. A product
-with a flag counts as a select, which may hide a NaN, so `strict` leaves float products alone.
+with a flag, or with a value that a select has zeroed, counts as a select. That may hide a NaN, so
+`strict` leaves float products alone.
 """
 
 from __future__ import annotations
@@ -16,14 +17,12 @@ from jaxpasses import ir
 from jaxpasses.analysis import cost
 from jaxpasses.analysis.choices import Choice, choices_by_predicate
 from jaxpasses.analysis.dependence import DependenceGraph
-from jaxpasses.analysis.regions import Region, plan_regions
+from jaxpasses.analysis.regions import Plan, Region, plan_regions
 from jaxpasses.analysis.terms import Terms
 from jaxpasses.context import Context
 from jaxpasses.passes import _branching
 from jaxpasses.passes._base import Pass, plural
 
-# A chain of selects on many flags would otherwise nest as deep as it is long.
-_MAX_BRANCH_DEPTH = 16
 _MAX_COPIES = 64
 
 
@@ -45,64 +44,66 @@ class FunctionalizeConds(Pass):
         return ir.rewrite_everywhere(jaxpr, functools.partial(self._rewrite_body, context))
 
     def _rewrite_body(self, context: Context, jaxpr: ir.Jaxpr, scope: ir.Scope) -> ir.Jaxpr:
-        if scope.branch_depth >= _MAX_BRANCH_DEPTH:
+        if scope.branch_depth >= _branching.MAX_DEPTH:
             return jaxpr
         graph = DependenceGraph(jaxpr, differentiable=context.differentiable)
         fixed = _branching.hoisted_nodes(graph, scope)
-        regions = []
+        machine, plans = cost.machine(context.platform), []
         for group in choices_by_predicate(graph, Terms(jaxpr)):
             selects = [choice for choice in group if choice.kind != "cond" and choice.node not in fixed]
-            for region in self._plan(graph, selects, fixed, context):
-                if fixed.isdisjoint(region.nodes):
-                    regions.append(region)
-                    fixed.update(region.nodes)
-        jaxpr, made = _branching.branch_regions(jaxpr, graph, regions)
-        for region in made:
-            context.applied(region.choices[0].eqn, _describe(region, cost.machine(context.platform)))
+            for plan in self._plan(graph, selects, fixed, context):
+                if fixed.isdisjoint(plan.nodes):
+                    plans.append(plan)
+                    fixed.update(plan.nodes)
+        jaxpr, made = _branching.carry_out(jaxpr, graph, plans)
+        total = machine.total(graph.eqns) if made else 0.0
+        for plan in made:
+            context.applied(plan.choices[0].eqn, _describe(plan, plan.savings(machine), total))
         return jaxpr
 
     def _plan(
         self, graph: DependenceGraph, selects: Sequence[Choice], fixed: set[int], context: Context
-    ) -> Iterator[Region]:
+    ) -> Iterator[Plan]:
         machine = cost.machine(context.platform)
-
-        def plan(choices: Sequence[Choice]) -> list[Region]:
-            return plan_regions(graph, choices, fixed, _MAX_COPIES) if choices else []
-
+        plans = functools.partial(plan_regions, graph, fixed=fixed, max_copies=_MAX_COPIES)
         if context.strict and (gates := [choice for choice in selects if choice.drops_nan]):
             selects = [choice for choice in selects if not choice.drops_nan]
-            if any(self._pays(region, machine) for region in plan(gates)):
-                context.missed(gates[0].eqn, "strict=True keeps this product, since 0 * NaN is NaN")
-        for whole in plan(selects):
+            if any(self._pays(plan, machine) for plan in plans(gates)):
+                context.missed(gates[0].eqn, "strict=True keeps this product with zero, since 0 * NaN is NaN")
+        for whole in plans(selects):
             # Cheap selects on large arrays can cost more inside a branch than the others gain.
-            parts = [whole] if self._pays(whole, machine) else plan(whole.productive_choices(machine))
-            parts = [region for region in parts if self._pays(region, machine)]
+            parts = [whole] if self._pays(whole, machine) else plans(whole.productive_choices(machine))
+            parts = [plan for plan in parts if self._pays(plan, machine)]
+            eqn = whole.choices[0].eqn
             if not parts:
                 self._explain_miss(whole, machine, context)
-            elif _branching.may_strand_a_collective(whole.choices[0].eqn):
-                context.missed(whole.choices[0].eqn, "in a partly manual shard_map a branch could strand a collective")
+            elif _branching.may_strand_a_collective(eqn):
+                context.missed(eqn, "in a partly manual shard_map a branch could strand a collective")
             else:
                 yield from parts
 
-    def _pays(self, region: Region, machine: cost.Machine) -> bool:
-        saving = max(region.savings(machine))
-        return saving > 0 and saving >= self.min_gain * _overhead(region, machine)
+    def _pays(self, plan: Plan, machine: cost.Machine) -> bool:
+        saving = max(plan.savings(machine))
+        return saving > 0 and saving >= self.min_gain * _overhead(plan, machine)
 
-    def _explain_miss(self, region: Region, machine: cost.Machine, context: Context) -> None:
-        graph, eqn = region.graph, region.choices[0].eqn
-        saving, overhead = max(region.savings(machine)), _overhead(region, machine)
-        for node in region.held_back:
-            if _time_to_make(node, graph, machine) >= max(self.min_gain, 1) * overhead:
-                context.missed(eqn, _why_held(node, region))
-                return
+    def _explain_miss(self, plan: Plan, machine: cost.Machine, context: Context) -> None:
+        eqn, overhead = plan.choices[0].eqn, _overhead(plan, machine)
+        for region in plan.regions:
+            for node in region.held_back:
+                if _time_to_make(node, region.graph, machine) >= max(self.min_gain, 1) * overhead:
+                    context.missed(eqn, _why_held(node, region))
+                    return
         # Whether it is worth a remark should not depend on the platform.
-        if max(region.savings(cost.machine("cpu"))) > _overhead(region, cost.machine("cpu")):
-            times = cost.format_seconds(saving), cost.format_seconds(overhead)
+        if max(plan.savings(cost.machine("cpu"))) > _overhead(plan, cost.machine("cpu")):
+            times = cost.format_seconds(max(plan.savings(machine))), cost.format_seconds(overhead)
             context.missed(eqn, "too cheap: a branch would skip about {} and itself cost {}".format(*times))
 
 
-def _overhead(region: Region, machine: cost.Machine) -> float:
-    return machine.branch + machine.traffic([*region.unfused_inputs(), *region.graph.escaping(region.nodes)])
+def _overhead(plan: Plan, machine: cost.Machine) -> float:
+    return sum(
+        machine.branch + machine.traffic([*region.unfused_inputs(), *region.graph.escaping(region.nodes)])
+        for region in plan.regions
+    )
 
 
 def _time_to_make(node: int, graph: DependenceGraph, machine: cost.Machine, steps: int = 8) -> float:
@@ -127,12 +128,11 @@ def _why_held(node: int, region: Region) -> str:
     return f"the arm runs anyway: {others[0].primitive.name} at {ir.short_source(others[0])} also uses its value"
 
 
-def _describe(region: Region, machine: cost.Machine) -> str:
-    first, savings = region.choices[0], region.savings(machine)
-    best = savings.index(max(savings))
-    kind, when = ("cond", str(bool(first.arms[best])).lower()) if region.case_count == 2 else ("switch", f"it is {best}")
-    share = max(savings) / machine.total(region.graph.eqns)
+def _describe(plan: Plan, savings: list[float], total: float) -> str:
+    first, best = plan.choices[0], savings.index(max(savings))
+    kind, when = ("cond", str(bool(first.arms[best])).lower()) if len(savings) == 2 else ("switch", f"it is {best}")
+    branches = f"a {kind}" if len(plan.regions) == 1 else f"{len(plan.regions)} branches"
     return (
-        f"{plural(len(region.choices), 'select')} on one predicate became a {kind};"
-        f" skips {share:.0%} of the surrounding work when {when}"
+        f"{plural(len(plan.choices), 'select')} on one predicate became {branches};"
+        f" skips {max(savings) / total:.0%} of the surrounding work when {when}"
     )

@@ -31,9 +31,7 @@ class Report:
             for remark in self.remarks
         ]
         widths = [max(map(len, column)) for column in zip(*rows)]
-        lines = [
-            "  ".join([*map(str.ljust, row, widths), remark.message]) for row, remark in zip(rows, self.remarks)
-        ]
+        lines = ["  ".join([*map(str.ljust, row, widths), remark.message]) for row, remark in zip(rows, self.remarks)]
         if self.after is self.before:
             lines.append(f"Nothing to gain on {self.platform}: the program compiles as under jax.jit.")
         return "\n".join(lines) or "The passes changed the program without a remark."

@@ -1,0 +1,35 @@
+"""Imports point one way."""
+
+import ast
+import pathlib
+
+import pytest
+
+import jaxpasses
+
+ROOT = pathlib.Path(jaxpasses.__file__).parent
+LAYERS = ["ir", "context", "analysis", "passes", "pipeline", "report", "optimize", "explain", "testing", "__init__"]
+FILES = sorted(path.relative_to(ROOT) for path in ROOT.rglob("*.py"))
+
+
+def imports(file):
+    for node in ast.walk(ast.parse((ROOT / file).read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, "imports are absolute"
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+@pytest.mark.parametrize("file", FILES, ids=str)
+def test_imports(file):
+    layer = file.with_suffix("").parts[0]
+    for package, *path in imports(file):
+        if package == "jaxpasses":
+            assert LAYERS.index(path[0]) <= LAYERS.index(layer)
+            if layer == path[0] == "passes" and file.stem != "__init__":
+                assert path[1].startswith("_"), "passes share helpers, and never import each other"
+        elif package == "jax" and path[:1] == ["_src"]:
+            assert file.as_posix() == "ir/private.py"
+        elif package == "jax" and path[:1] in (["extend"], ["interpreters"]):
+            assert layer == "ir", "only ir knows JAX's lower levels"

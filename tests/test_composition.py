@@ -1,0 +1,263 @@
+"""`optimize` inside and outside JAX's transformations."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import W, X, assert_close, has_branch, mesh, names, tower
+from jax import lax
+from jax.experimental import checkify, io_callback, jet
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxpasses
+
+optimize = jaxpasses.optimize(verify=True)
+
+
+def pick(flag, x):
+    return jnp.where(flag, tower(x), x)
+
+
+def loss(fun):
+    return lambda flag, x: (fun(flag, x) ** 2).sum()
+
+
+def sharded(fun, **options):
+    return jax.shard_map(fun, mesh=mesh(), in_specs=(P(), P("i")), out_specs=P("i"), **options)
+
+
+TRANSFORMS = {
+    "jit": jax.jit,
+    "optimize": optimize,
+    "vmap": lambda f: jax.vmap(f, (None, 0)),
+    "vmap_flags": lambda f: lambda flag, x: jax.vmap(f)(flag ^ (x[:, 0] > 0), x),
+    "grad": lambda f: jax.grad(loss(f), 1),
+    "jvp": lambda f: lambda flag, x: jax.jvp(lambda x: f(flag, x), (x,), (x,)),
+    "second_order": lambda f: jax.grad(loss(jax.grad(loss(f), 1)), 1),
+    "vmap_grad": lambda f: jax.vmap(jax.grad(loss(f), 1), (None, 0)),
+    "scan": lambda f: lambda flag, x: lax.scan(lambda x, p: (f(p, x), None), x, jnp.array([flag, ~flag]))[0],
+    "while": lambda f: lambda flag, x: lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, f(flag, c[1])), (0, x)),
+    "checkpoint": jax.checkpoint,
+    "grad_checkpoint": lambda f: jax.grad(loss(jax.checkpoint(f)), 1),
+    "shard_map": sharded,
+    "unchecked_shard_map": lambda f: sharded(f, check_vma=False),
+    "grad_shard_map": lambda f: jax.grad(loss(sharded(f)), 1),
+    "checkify": lambda f: lambda *args: checkify.checkify(f, checkify.all_checks)(*args)[1],
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_inside_and_outside(name):
+    transform = TRANSFORMS[name]
+    plain, inside, outside = jax.jit(transform(pick)), jax.jit(transform(optimize(pick))), optimize(transform(pick))
+    for flag in (np.True_, np.False_):
+        want = plain(flag, X / 8)
+        assert_close(inside(flag, X / 8), want)
+        assert_close(outside(flag, X / 8), want)
+
+
+@pytest.mark.parametrize("name", ["jit", "optimize", "vmap", "scan", "while", "checkpoint", "shard_map"])
+def test_the_branch_is_made_inside_and_outside(name):
+    transform = TRANSFORMS[name]
+    assert has_branch(jax.jit(transform(optimize(pick))), np.True_, X)
+    assert has_branch(optimize(transform(pick)), np.True_, X)
+
+
+def test_optimize_of_grad_gains():
+    def fun(flag, x):
+        return jnp.where(flag, tower(x), x).sum() ** 2
+
+    gradient = optimize(jax.value_and_grad(fun, 1))
+    assert "dot_general" not in names(jaxpasses.explain(gradient)(True, X).after)
+    for flag in (True, False):
+        assert_close(gradient(flag, X / 99), jax.value_and_grad(fun, 1)(flag, X / 99))
+
+
+def test_grad_of_optimize_is_jits_program():
+    def traced(fun):
+        return [eqn.primitive.name for eqn in jaxpasses.ir.walk(jax.make_jaxpr(jax.grad(loss(fun), 1))(True, X))]
+
+    assert traced(optimize(pick)) == traced(jax.jit(pick))
+
+
+def test_an_outer_vmap_never_copies_the_weight_per_lane():
+    batched = jax.jit(jax.vmap(optimize(pick)))
+    assert "64x128x128" not in batched.lower(X[:, 0] > 0, X).as_text()
+
+
+def test_vmap_keeps_unbatched_results_and_axis_names():
+    def fun(x, shared):
+        return lax.psum(x, "lanes") + lax.axis_index("lanes"), shared * 2
+
+    def batch(f):
+        return jax.vmap(f, (1, None), (0, None), axis_name="lanes")(X, W)
+
+    assert_close(batch(optimize(fun)), batch(fun))
+
+
+def test_linear_transpose():
+    def fun(x):
+        return jnp.cumsum(x @ W)
+
+    cotangent = jnp.ones(X.size) / X.size
+    assert_close(jax.linear_transpose(optimize(fun), X)(cotangent), jax.linear_transpose(fun, X)(cotangent))
+
+
+def test_an_interpreter_we_do_not_know():
+    def series(f):
+        return jet.jet(f, (1.0,), ((1.0, 0.0),))
+
+    assert_close(series(optimize(jnp.exp)), series(jnp.exp))
+
+
+def test_custom_derivative_rules_are_kept():
+    @jax.custom_vjp
+    def backward(x):
+        return x
+
+    backward.defvjp(lambda x: (x, None), lambda _, g: (3 * g,))
+
+    @jax.custom_jvp
+    def forward(x):
+        return x
+
+    forward.defjvp(lambda x, t: (x[0], 5 * t[0]))
+
+    def fun(x):
+        return backward(forward(x))
+
+    assert jax.grad(optimize(fun))(1.0) == optimize(jax.grad(fun))(1.0) == 15
+    assert jax.grad(lambda x: jax.vmap(optimize(fun))(x).sum())(jnp.ones(2))[0] == 15
+
+
+def test_closed_over_tracers():
+    def fun(decorate):
+        return jax.grad(lambda weight: decorate(lambda x: jnp.where(x[0, 0] > 0, tower(x, weight), x).sum())(X))(W)
+
+    assert_close(fun(optimize), fun(jax.jit))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.vmap])
+def test_checkifys_automatic_checks_see_inside(wrap):
+    def fun(x):
+        return jnp.where(x.sum() > 100, jnp.log(tower(x)), x)
+
+    error, _ = checkify.checkify(wrap(optimize(fun)), checkify.nan_checks)(X * 0 - 1)
+    assert "nan generated by primitive: log" in error.get()
+    error, _ = checkify.checkify(optimize(lambda x, i: x[i]), checkify.index_checks)(X, 100)
+    assert "out-of-bounds" in error.get()
+
+
+def test_a_users_check_in_a_discarded_arm_still_fires():
+    def fun(flag, x):
+        y = tower(x)
+        checkify.check(y.max() > 2, "too small")
+        return jnp.where(flag, tower(y), x)
+
+    for checked in (checkify.checkify(optimize(fun)), optimize(checkify.checkify(fun))):
+        assert "too small" in checked(False, X)[0].get()
+
+
+def test_refs_as_arguments_closed_over_and_local():
+    def run(decorate):
+        given, captured, constant = jax.new_ref(jnp.array(X)), jax.new_ref(0), jax.new_ref(2.0)
+
+        def fun(flag, ref):
+            local = jax.new_ref(ref[...])
+            local[0] += constant[...]
+            ref[...] = pick(flag, jax.freeze(local))
+            captured[...] += 1
+            return ref[1]
+
+        compiled = decorate(fun)
+        return (
+            [compiled(flag, given) for flag in (True, False)],
+            given[...],
+            captured[...],
+            has_branch(compiled, True, given),
+        )
+
+    *got, branches = run(optimize)
+    assert branches
+    assert_close(got, list(run(jax.jit)[:3]))
+
+
+def test_refs_under_vmap_scan_and_grad():
+    def run(decorate):
+        @decorate
+        def update(flag, ref):
+            ref[...] = pick(flag, ref[...])
+
+        def fun(x):
+            ref = jax.new_ref(x)
+            jax.vmap(update)(x[:, 0] > 0, ref)
+            lax.scan(lambda _, flag: (update(flag, ref), None), None, jnp.array([True, False]))
+            return (jax.freeze(ref) ** 2).sum()
+
+        return jax.jit(fun)(X), jax.jit(jax.grad(fun))(X)
+
+    assert_close(run(optimize), run(jax.jit))
+
+
+def test_callbacks_keep_their_order_in_discarded_arms():
+    log = []
+
+    def fun(flag, x):
+        io_callback(lambda: log.append("first"), None, ordered=True)
+        y = tower(x)
+        io_callback(lambda y: log.append("second"), None, y, ordered=True)
+        jax.debug.callback(lambda: log.append("third"), ordered=True)
+        return jnp.where(flag, tower(y), x)
+
+    assert has_branch(optimize(fun), False, X)
+    optimize(fun)(False, X).block_until_ready()
+    jax.effects_barrier()
+    assert [entry for entry in log if entry != "third"] == ["first", "second"] and "third" in log
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("wrap", [lambda f: f, lambda f: jax.vmap(f, (None, 0))])
+def test_sharded_inputs_keep_their_sharding(kind, wrap):
+    def fun(flag, x):
+        return pick(flag, x), flag * tower(x + 1)
+
+    with jax.set_mesh(mesh(kind)):
+        x = jax.device_put(X, NamedSharding(mesh(kind), P("i")))
+        fast = jax.jit(wrap(optimize(fun)))
+        assert has_branch(fast, True, x)
+        for flag in (True, False):
+            got, want = fast(flag, x), jax.jit(wrap(fun))(flag, x)
+            assert_close(got, want)
+            assert all(a.sharding.is_equivalent_to(b.sharding, 2) for a, b in zip(got, want))
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_collectives_stay_above_a_per_device_branch(check_vma):
+    def body(_, x):
+        shifted = lax.ppermute(tower(x), "i", [(i, (i + 1) % 4) for i in range(4)])
+        return jnp.where(lax.axis_index("i") % 2 == 0, tower(shifted + lax.psum(x, "i")), x)
+
+    fun = sharded(body, check_vma=check_vma)
+    assert has_branch(optimize(fun), 0, X)
+    assert_close(optimize(fun)(0, X), jax.jit(fun)(0, X))
+
+
+def test_an_inner_strict_function_stays_strict():
+    inner = jaxpasses.optimize(lambda flag, x: flag * tower(x), strict=True)
+    assert jnp.isnan(optimize(lambda flag, x: inner(flag, x) + 1)(False, X * np.nan)).all()
+
+
+def test_high_level_primitives_and_random_keys():
+    def fun(flag, key, x):
+        found = jnp.searchsorted(jnp.sort(tower(x)[0]), 0.1) + jnp.nonzero(x[0] > 0, size=3)[0]
+        return jnp.where(flag, found, 0), jnp.where(flag, jax.random.fold_in(key, found[0]), key)
+
+    for flag in (True, False):
+        jaxpasses.testing.assert_equivalent(fun, flag, jax.random.key(0), X)
+    assert has_branch(optimize(fun), True, jax.random.key(0), X)
+
+
+def test_64_bit_types():
+    with jax.enable_x64():
+        jaxpasses.testing.assert_equivalent(lambda n, x: (n > 2**40) * tower(x), np.int64(2**41), np.float64(X))

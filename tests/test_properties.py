@@ -1,0 +1,123 @@
+"""Random programs give the same values and the same effects before and after the passes."""
+
+import collections
+
+import jax
+import numpy as np
+import pytest
+from helpers import assert_close
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+from programs import INPUTS, as_function, effectful_programs, pure_programs
+
+from jaxpasses import Context, ir, optimize, passes
+from jaxpasses.analysis import dependence
+
+# The programs are tiny, so the cost model is told to take every chance.
+EAGER = [passes.Simplify(), passes.PruneSwitches(), passes.FunctionalizeConds(min_gain=0), passes.MergeConds()]
+
+
+def outline(*refused):
+    return passes.OutlineSubgraphs(lambda eqn: eqn.primitive.name not in refused)
+
+
+def counting(fired, chosen):
+    """The passes, each noting in `fired` when it changes a program."""
+
+    def watch(one):
+        def watched(jaxpr, context):
+            result = one(jaxpr, context)
+            fired[type(one).__name__] += result is not jaxpr
+            return result
+
+        return watched
+
+    return [watch(one) for one in chosen]
+
+
+def check_values_and_effects(program, chosen):
+    def observe(decorate):
+        log = []
+        compiled = decorate(as_function(program, log=log))
+        results = jax.block_until_ready([compiled(*args) for args in INPUTS])
+        jax.effects_barrier()
+        return results, [tag for tag, _ in log], [value for _, value in log]
+
+    (got, got_order, got_logged), (want, order, logged) = (
+        observe(optimize(passes=chosen, verify=True)),
+        observe(jax.jit),
+    )
+    assert got_order == order
+    assert_close((got, got_logged), (want, logged))
+
+
+def test_pure_programs():
+    fired = collections.Counter()
+
+    @settings(max_examples=60)
+    @given(pure_programs)
+    def check(program):
+        fun = as_function(program)
+        fast, plain = optimize(fun, passes=counting(fired, EAGER * 2), verify=True), jax.jit(fun)
+        assert_close([fast(*args) for args in INPUTS], [plain(*args) for args in INPUTS])
+
+    check()
+    assert min(fired.values()) >= 10, fired
+
+
+@settings(max_examples=25)
+@given(pure_programs, st.sampled_from(EAGER))
+def test_a_pass_run_alone_keeps_gradients(program, one):
+    jaxpr = jax.make_jaxpr(as_function(program, differentiable=True))(*INPUTS[0])
+
+    def gradients(jaxpr):
+        gradient = jax.jit(jax.grad(lambda *args: (ir.evaluate(jaxpr, args)[0] ** 2).sum(), 3))
+        return [gradient(*args) for args in INPUTS]
+
+    assert_close(gradients(one(jaxpr, Context("cpu"))), gradients(jaxpr))
+
+
+@settings(max_examples=15)
+@given(pure_programs)
+def test_gradient_programs(program):
+    gradient = jax.value_and_grad(lambda *args: (as_function(program, differentiable=True)(*args) ** 2).sum(), 3)
+    fast, plain = optimize(gradient, passes=EAGER, verify=True), jax.jit(gradient)
+    assert_close([fast(*args) for args in INPUTS], [plain(*args) for args in INPUTS])
+
+
+@settings(max_examples=20)
+@given(pure_programs)
+def test_an_outer_vmap(program):
+    fun, batch = as_function(program), [np.stack(column) for column in zip(*INPUTS)]
+    assert_close(jax.vmap(optimize(fun, passes=EAGER, verify=True))(*batch), jax.vmap(jax.jit(fun))(*batch))
+
+
+refusals = st.sets(
+    st.sampled_from(["get", "swap", "addupdate", "io_callback", "cond", "cos", "tanh", "scan"]), max_size=3
+)
+
+
+@settings(max_examples=50)
+@given(effectful_programs, refusals)
+def test_programs_with_refs_and_callbacks(program, refused):
+    check_values_and_effects(program, [*EAGER, outline(*refused)])
+
+
+def test_a_dropped_write_after_read_edge_is_caught(monkeypatch):
+    access = dependence._RefOrder.access
+
+    def forgetful(self, node, eqn):
+        for memories in self._memories.values():
+            for memory in memories:
+                memory.reads_since.clear()
+        return access(self, node, eqn)
+
+    monkeypatch.setattr(dependence._RefOrder, "access", forgetful)
+
+    @settings(max_examples=50, phases=[Phase.generate], report_multiple_bugs=False)
+    @given(effectful_programs, refusals)
+    def check(program, refused):
+        check_values_and_effects(program, [*EAGER, outline(*refused)])
+
+    with pytest.raises(AssertionError, match="Not equal"):
+        check()

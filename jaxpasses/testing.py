@@ -40,7 +40,7 @@ def assert_equivalent(
     want, tree = jax.tree.flatten_with_path(plain(*args, **kwargs))
     optimized = ir.deferring(plain, pipeline)
     got, got_tree = jax.tree.flatten(jax.jit(optimized)(*args, **kwargs))
-    if got_tree != tree:
+    if got_tree != tree:  # type: ignore[operator]
         raise AssertionError(f"the results have the structure {got_tree}, but under jit {tree}")
     for (path, expected), actual in zip(want, got):
         _assert_close(actual, expected, rtol, atol, f"result{jax.tree_util.keystr(path)}")

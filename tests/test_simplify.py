@@ -61,7 +61,7 @@ def test_keeps_the_recomputation_of_a_backward_pass():
         lambda x: lax.cond(jnp.int32(2) + 1 > 5, tower, jnp.sin, x),
         lambda x: lax.switch(-1, [jnp.sin, tower, tower], x),
         lambda x: lax.cond((x[0, 0] > 0) & False, tower, jnp.sin, x),
-        lambda x: lax.scan(lambda x, _, p=jnp.array(False): (lax.cond(p, tower, jnp.sin, x), None), x, length=2)[0],
+        lambda x: jax.checkpoint(lambda p: lax.cond(p, tower, jnp.sin, x))(False),
     ],
 )
 def test_resolves_constant_predicates(fun):

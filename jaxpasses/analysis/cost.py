@@ -34,6 +34,10 @@ class Machine:
     def total(self, eqns: Iterable[ir.Eqn]) -> float:
         return sum(map(self.seconds, eqns))
 
+    def launches(self, eqns: Iterable[ir.Eqn]) -> float:
+        """The part of the total that does not shrink with the arrays."""
+        return dataclasses.replace(self, flop=0, element=0, byte=0, _bodies=weakref.WeakKeyDictionary()).total(eqns)
+
     def seconds(self, eqn: ir.Eqn) -> float:
         name = eqn.primitive.name
         if name in families.VIEWS:

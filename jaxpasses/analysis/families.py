@@ -29,3 +29,6 @@ CUMULATIVE = frozenset("cumlogsumexp cummax cummin cumprod cumsum".split())
 SCATTERS = frozenset("scatter scatter-add scatter-max scatter-min scatter-mul scatter-sub".split())
 RANDOM = frozenset("random_bits random_fold_in random_seed random_split threefry2x32".split())
 FACTORIZATIONS = frozenset("cholesky eig eigh geqrf householder_product lu qr schur svd triangular_solve".split())
+WINDOWS = frozenset(
+    "reduce_window_max reduce_window_min reduce_window_sum select_and_gather_add select_and_scatter_add".split()
+)

@@ -124,6 +124,20 @@ def plan_regions(graph: DependenceGraph, choices: Sequence[Choice], fixed: set[i
     return [Plan([region]) for region in regions]
 
 
+def independent_regions(graph: DependenceGraph, choices: Sequence[Choice], fixed: set[int]) -> list[Region]:
+    """Cover `choices` with regions in which none depends on another and no work is repeated, latest first."""
+    if not choices:
+        return []
+    members = {choice.node: choice for choice in choices}
+    depth: dict[int, int] = {}
+    stages: dict[int, list[Choice]] = collections.defaultdict(list)
+    for node in sorted(graph.between(members).union(members)):
+        depth[node] = max((depth.get(other, 0) for other in graph.before[node]), default=0) + (node in members)
+        if node in members:
+            stages[depth[node]].append(members[node])
+    return [_Planner(graph, fixed, 0).whole(stage) for _, stage in sorted(stages.items(), reverse=True)]
+
+
 @dataclasses.dataclass
 class _Planner:
     graph: DependenceGraph

@@ -186,12 +186,12 @@ class Terms:
         if bound is not None and a.range.is_flag:
             holds = [not allowed.isdisjoint(ranges.outcomes(Range.exactly(k), b.range)) for k in (0, 1)]
             return self.constant(int(holds[0])) if holds[0] == holds[1] else a if holds[1] else self.negate(a)
-        if bound is not None and math.isfinite(bound) and a.range.integral and not a.range.nan:
+        one_sided = (LESS in allowed) != (GREATER in allowed)
+        if bound is not None and math.isfinite(bound) and one_sided and a.range.integral and not a.range.nan:
             # For integers `n <= 3`, `n < 3.5` and `not n >= 4` are all `n < 4`.
-            if (LESS in allowed) != (GREATER in allowed):
-                inclusive = (LESS in allowed) == (EQUAL in allowed)
-                b = self.constant(math.floor(bound) + 1 if inclusive else math.ceil(bound))
-                allowed = {LESS} if LESS in allowed else {EQUAL, GREATER}
+            inclusive = (LESS in allowed) == (EQUAL in allowed)
+            b = self.constant(math.floor(bound) + 1 if inclusive else math.ceil(bound))
+            allowed = {LESS} if LESS in allowed else {EQUAL, GREATER}
         order = self.make("order", a, b)
         possible = {outcome for outcome in range(4) if outcome in order.range}
         if possible and max(possible) in allowed:

@@ -3,6 +3,7 @@
 from jaxpasses.ir.bodies import (
     Body,
     Scope,
+    bind_with_bodies,
     bodies,
     is_branch,
     rewrite_bodies,
@@ -19,6 +20,7 @@ from jaxpasses.ir.build import (
     full_like,
     located_at,
     trace,
+    with_derivative_of,
     with_weak_type,
 )
 from jaxpasses.ir.check import check_same_type, check_well_formed
@@ -37,6 +39,7 @@ from jaxpasses.ir.read import (
     dtype,
     free_variables,
     has_dtype,
+    has_static_shape,
     in_named_scope,
     is_array,
     is_dropped,
@@ -51,5 +54,6 @@ from jaxpasses.ir.read import (
     size,
     source,
     variables,
+    varying_axes,
     walk,
 )

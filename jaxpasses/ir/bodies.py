@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from jaxpasses.ir import read
+from jaxpasses.ir import build, read
 from jaxpasses.ir.read import Atom, Eqn, Jaxpr, Var
 
 # The parameters that hold a body. Other primitives' jaxprs (a scatter's combiner, a Pallas kernel)
@@ -30,12 +30,23 @@ _BODY_PARAMS = {
 
 @dataclasses.dataclass(frozen=True)
 class Body:
-    """A nested jaxpr. `fixed` maps each input that always equals an operand of `parent` to that operand."""
+    """A nested jaxpr.
+
+    Attributes:
+        readers: By the position of each operand of `parent` that is not carried, the input that gets it,
+            or gets its slices or shards.
+    """
 
     parent: Eqn
     index: int
     jaxpr: Jaxpr
-    fixed: dict[Var, Atom]
+    readers: dict[int, Var]
+
+    @property
+    def fixed(self) -> dict[Var, Atom]:
+        """The inputs that always equal an operand, with that operand."""
+        pairs = ((var, self.parent.invars[position]) for position, var in self.readers.items())
+        return {var: atom for var, atom in pairs if read.shape(var) == read.shape(atom)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,28 +93,21 @@ def bodies(eqn: Eqn) -> list[Body]:
     if name not in _BODY_PARAMS:
         return []
     jaxprs = eqn.params["branches"] if name == "cond" else [eqn.params[key] for key in _BODY_PARAMS[name]]
-    operands: Sequence[Sequence[Atom]]
-    if name == "cond":
-        operands = [eqn.invars[1:]] * len(jaxprs)
-    elif name == "while":
-        operands = while_operands(eqn, eqn.invars)[:2]
+    positions: list[int | None] = list(range(len(eqn.invars)))
+    sources = [positions[name == "cond" :]] * len(jaxprs)
+    if name == "while":
+        sources = list(while_operands(eqn, positions)[:2])
     elif name == "scan":
-        operands = [eqn.invars[: scan_counts(eqn)[0]]]
-    else:
-        operands = [eqn.invars]
+        consts, carries = scan_counts(eqn)
+        sources[0][consts : consts + carries] = [None] * carries
     return [
-        Body(eqn, index, _closed(jaxpr), _whole(jaxpr.invars, outer))
-        for index, (jaxpr, outer) in enumerate(zip(jaxprs, operands))
+        Body(eqn, index, _closed(jaxpr), {i: var for i, var in zip(source, jaxpr.invars) if i is not None})
+        for index, (jaxpr, source) in enumerate(zip(jaxprs, sources))
     ]
 
 
 def _closed(jaxpr: Any) -> Jaxpr:
     return jaxpr if isinstance(jaxpr, core.ClosedJaxpr) else core.ClosedJaxpr(jaxpr, [])
-
-
-def _whole(invars: Sequence[Var], operands: Sequence[Atom]) -> dict[Var, Atom]:
-    # A shard of an operand is not that operand.
-    return {var: atom for var, atom in zip(invars, operands) if read.shape(var) == read.shape(atom)}
 
 
 def rewrite_bodies(eqn: Eqn, rewrite: Callable[[Body], Jaxpr]) -> Eqn:
@@ -114,13 +118,23 @@ def rewrite_bodies(eqn: Eqn, rewrite: Callable[[Body], Jaxpr]) -> Eqn:
     new = _within(eqn, lambda: [rewrite(body) for body in old])
     if all(jaxpr is body.jaxpr for jaxpr, body in zip(new, old)):
         return eqn
+    return eqn.replace(params={**eqn.params, **_body_params(eqn, new)})
+
+
+def bind_with_bodies(eqn: Eqn, operands: Sequence[Any], jaxprs: Sequence[Jaxpr]) -> list[Any]:
+    """Apply a loop, branch or call with bodies whose shapes may differ from its own."""
+    if eqn.primitive.name.startswith("custom_"):
+        return build.evaluate(jaxprs[0], operands)  # its derivative rule is for the old shapes
+    return build.bind(eqn, operands, **_body_params(eqn, [build.without_constants(jaxpr, eqn) for jaxpr in jaxprs]))
+
+
+def _body_params(eqn: Eqn, jaxprs: Sequence[Jaxpr]) -> dict[str, Any]:
     if eqn.primitive.name == "cond":
-        return eqn.replace(params={**eqn.params, "branches": tuple(new)})
-    changed = {
+        return {"branches": tuple(jaxprs)}
+    return {
         key: jaxpr if isinstance(eqn.params[key], core.ClosedJaxpr) else jaxpr.jaxpr
-        for key, jaxpr in zip(_BODY_PARAMS[eqn.primitive.name], new)
+        for key, jaxpr in zip(_BODY_PARAMS[eqn.primitive.name], jaxprs, strict=True)
     }
-    return eqn.replace(params={**eqn.params, **changed})
 
 
 def _within(eqn: Eqn, work: Callable[[], list[Jaxpr]]) -> list[Jaxpr]:

@@ -82,12 +82,38 @@ def with_weak_type(value: Any, weak_type: bool) -> Any:
     return convert.bind(value, new_dtype=aval.dtype, weak_type=weak_type, sharding=None)
 
 
+def with_derivative_of(
+    original: Callable[[Values], list[Any]], fast: Callable[[Values], list[Any]]
+) -> Callable[[Values], list[Any]]:
+    """A function that runs as `fast` and is differentiated as `original`, which must equal it."""
+
+    def build(values: Values) -> list[Any]:
+        inputs = list(values)
+
+        @jax.custom_jvp
+        def run(*args: Any) -> list[Any]:
+            return [with_weak_type(result, False) for result in fast(Values(zip(inputs, args)))]
+
+        def derivative(primals: Any, tangents: Any) -> Any:
+            moving = [i for i, t in enumerate(tangents) if not isinstance(t, jax.custom_derivatives.SymbolicZero)]
+
+            def partly(*args: Any) -> list[Any]:
+                return original(Values([*zip(inputs, primals), *((inputs[i], x) for i, x in zip(moving, args))]))
+
+            return jax.jvp(partly, [primals[i] for i in moving], [tangents[i] for i in moving])
+
+        run.defjvp(derivative, symbolic_zeros=True)
+        return run(*values.values())
+
+    return build
+
+
 def assemble(
     invars: Sequence[Var], outvars: Sequence[Atom], eqns: Sequence[Eqn], like: Jaxpr, *, consts: dict[Var, Any]
 ) -> Jaxpr:
     """A jaxpr from its parts. It keeps the effects of `like`, which enclosing equations declare."""
     inputs = {*consts, *invars}
-    effects = {effect for part in (like, *eqns) for effect in part.effects}
+    effects = {*like.effects, *(effect for eqn in eqns for effect in eqn.effects)}
     effects = {effect for effect in effects if not hasattr(effect, "input") or effect.input in inputs}
     debug_info = like.jaxpr.debug_info.with_unknown_names()
     jaxpr = core.Jaxpr(list(consts), invars, outvars, eqns, effects, debug_info, like.jaxpr.is_high)
@@ -96,6 +122,16 @@ def assemble(
 
 def constants(jaxpr: Jaxpr) -> dict[Var, Any]:
     return dict(zip(jaxpr.constvars, jaxpr.consts, strict=True))
+
+
+def without_constants(jaxpr: Jaxpr, at: Eqn) -> Jaxpr:
+    """The same program with its constants held in equations, as a loop's body must be."""
+    if not jaxpr.consts:
+        return jaxpr
+    outvars = [core.Var(atom.aval) for atom in jaxpr.outvars]
+    builder = Builder(assemble(jaxpr.invars, outvars, [], jaxpr, consts={}))
+    builder.define(outvars, builder._splice(jaxpr, jaxpr.invars, at, source_info_util.NameStack()), at)
+    return builder.finish()
 
 
 class Builder:
@@ -191,7 +227,6 @@ def _join(inner: Any, outer: Any) -> Any:
 
 
 def _rewire(eqn: Eqn, lookup: Callable[[Atom], Atom], **changes: Any) -> Eqn:
-    effects = eqn.effects and {
-        effect.replace(lookup(effect.input)) if hasattr(effect, "input") else effect for effect in eqn.effects
-    }
+    old: Any = eqn.effects
+    effects = old and {e.replace(lookup(e.input)) if hasattr(e, "input") else e for e in old}
     return eqn.replace(invars=[lookup(atom) for atom in eqn.invars], effects=effects, **changes)

@@ -70,6 +70,15 @@ def has_dtype(atom: Atom, *kinds: Any) -> bool:
     return is_array(atom) and any(jax.dtypes.issubdtype(dtype(atom), kind) for kind in kinds)
 
 
+def has_static_shape(atom: Atom) -> bool:
+    return all(isinstance(size, int) for size in shape(atom))
+
+
+def varying_axes(atom: Atom) -> frozenset[Any]:
+    """The axes of an enclosing shard_map along which a value is typed as differing between devices."""
+    return aval(atom).manual_axis_type.varying if is_array(atom) else frozenset()
+
+
 def count(dimensions: Iterable[Any]) -> int:
     """The product of some dimensions; an estimate if any is symbolic."""
     return math.prod(_GUESSED_DIMENSION if jax.export.is_symbolic_dim(d) else int(d) for d in dimensions)

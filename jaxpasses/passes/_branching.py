@@ -6,7 +6,6 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -26,13 +25,6 @@ def hoisted_nodes(graph: DependenceGraph, scope: ir.Scope) -> set[int]:
         return set()
     invariant = graph.loop_invariant(scope.invariant)
     return {node for node in invariant if graph.eqns[node].primitive.name not in families.VIEWS}
-
-
-def may_strand_a_collective(eqn: ir.Eqn) -> bool:
-    """In a partly manual shard_map, XLA adds collectives of its own, which every device must reach."""
-    with eqn.ctx.manager:
-        mesh = jax.sharding.get_abstract_mesh()
-    return bool(mesh.manual_axes) and any(mesh.shape[a] > 1 for a in mesh.axis_names if a not in mesh.manual_axes)
 
 
 def carry_out(jaxpr: ir.Jaxpr, graph: DependenceGraph, plans: Sequence[Plan]) -> tuple[ir.Jaxpr, list[Plan]]:

@@ -47,9 +47,10 @@ class _Resolver:
         return self._builder.finish()
 
     def _descend(self, body: ir.Body, facts: Facts) -> ir.Jaxpr:
-        anchors = {var for var, atom in body.fixed.items() if self._is_anchor([atom])}
+        anchors = set()
         if self._is_anchor(body.parent.invars):
-            anchors.update(var for var in body.jaxpr.invars if var not in body.fixed)
+            clear = {var for var, atom in body.fixed.items() if not self._is_anchor([atom])}
+            anchors = set(body.jaxpr.invars) - clear
         return _Resolver(body.jaxpr, self.terms.enter(body), facts, anchors, self.context, self.learn).run()
 
     def _is_anchor(self, atoms: Sequence[ir.Atom]) -> bool:

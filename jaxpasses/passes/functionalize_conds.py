@@ -20,7 +20,7 @@ from jaxpasses.analysis.dependence import DependenceGraph
 from jaxpasses.analysis.regions import Plan, Region, plan_regions
 from jaxpasses.analysis.terms import Terms
 from jaxpasses.context import Context
-from jaxpasses.passes import _branching
+from jaxpasses.passes import _branching, _devices
 from jaxpasses.passes._base import Pass, plural
 
 _MAX_COPIES = 64
@@ -77,7 +77,7 @@ class FunctionalizeConds(Pass):
             eqn = whole.choices[0].eqn
             if not parts:
                 self._explain_miss(whole, machine, context)
-            elif _branching.may_strand_a_collective(eqn):
+            elif _devices.is_partly_manual(eqn):
                 context.missed(eqn, "in a partly manual shard_map a branch could strand a collective")
             else:
                 yield from parts
@@ -121,7 +121,7 @@ def _why_held(node: int, region: Region) -> str:
     graph = region.graph
     eqn = graph.eqns[node]
     if not graph.pure[node]:
-        return f"the arm runs anyway: {eqn.primitive.name} at {ir.short_source(eqn)} has an effect, which cannot be skipped"
+        return f"the arm runs anyway: {eqn.primitive.name} at {ir.short_source(eqn)} has an effect"
     others = [graph.eqns[user] for var in eqn.outvars for user in graph.users[var] if user not in region.cases]
     if not others:
         return f"the arm runs anyway: its value from {ir.short_source(eqn)} is also a result"

@@ -21,7 +21,7 @@ from jaxpasses.analysis.dependence import DependenceGraph
 from jaxpasses.analysis.regions import Plan, Region, plan_regions
 from jaxpasses.analysis.terms import Terms
 from jaxpasses.context import Context
-from jaxpasses.passes import _branching
+from jaxpasses.passes import _branching, _devices
 from jaxpasses.passes._base import Pass, plural
 from jaxpasses.passes._lift_results import lift_common_results
 from jaxpasses.passes._unswitch import unswitch_loops
@@ -66,7 +66,7 @@ class MergeConds(Pass):
 
     def _plan(self, graph: DependenceGraph, group: Sequence[Choice], fixed: set[int], context: Context) -> list[Plan]:
         conds, machine = _conds(group), cost.machine(context.platform)
-        if not conds or _branching.may_strand_a_collective(conds[0].eqn):
+        if not conds or _devices.is_partly_manual(conds[0].eqn):
             return []
         # A select on the predicate joins if there is work behind it, which it may share with a cond.
         allowed = [choice for choice in group if not (context.strict and choice.drops_nan)]

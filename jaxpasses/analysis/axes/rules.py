@@ -1,0 +1,218 @@
+"""The labels of each primitive's dimensions, by family. `Signature` says what they mean."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import Any
+
+from jaxpasses import ir
+from jaxpasses.analysis import families
+from jaxpasses.analysis.axes.signature import Labels
+
+Labelling = tuple[list[Labels], list[Labels]]
+
+
+def label(eqn: ir.Eqn) -> Labelling:
+    """The labels of the operands and of the results. A primitive that we do not know mixes everything."""
+    rule = _RULES.get(eqn.primitive.name, unknown)
+    return rule(eqn, **eqn.params)
+
+
+# The parameters that repeat a shape, and whether it is the first result's or the first operand's.
+SHAPE_PARAMS = {
+    "broadcast_in_dim": ("shape", "result"),
+    "iota": ("shape", "result"),
+    "reshape": ("new_sizes", "result"),
+    "slice": ("limit_indices", "operand"),
+    "dynamic_slice": ("slice_sizes", "operand"),
+    "gather": ("slice_sizes", "operand"),
+}
+
+
+def _rank(atom: ir.Atom) -> int:
+    return len(ir.shape(atom))
+
+
+def _all_but(rank: int, mixed: Container[int]) -> Labels:
+    return tuple(None if axis in mixed else axis for axis in range(rank))
+
+
+def unknown(eqn: ir.Eqn, **_: Any) -> Labelling:
+    return _leading(eqn, 0)
+
+
+def _leading(eqn: ir.Eqn, count: int) -> Labelling:
+    """The first `count` dimensions are batch dimensions."""
+    operands, results = ([_all_but(_rank(a), range(count, _rank(a))) for a in side] for side in (eqn.invars, eqn.outvars))
+    return operands, results
+
+
+def _aligned(eqn: ir.Eqn, mixed: Container[int] = ()) -> Labelling:
+    """Dimensions correspond by position. Scalar operands are parameters."""
+    operands, results = ([_all_but(_rank(atom), mixed) for atom in side] for side in (eqn.invars, eqn.outvars))
+    return operands, results
+
+
+def _elementwise(eqn: ir.Eqn, **_: Any) -> Labelling:
+    shape = ir.shape(eqn.outvars[0])
+    operands = [tuple(i if n == shape[i] else None for i, n in enumerate(ir.shape(atom))) for atom in eqn.invars]
+    return operands, [tuple(range(len(shape)))] * len(eqn.outvars)
+
+
+def _changed_sizes(a: ir.Atom, b: ir.Atom) -> set[int]:
+    return {axis for axis, (m, n) in enumerate(zip(ir.shape(a), ir.shape(b))) if m != n}
+
+
+def _resizing(eqn: ir.Eqn, **_: Any) -> Labelling:
+    """Slices and tiles leave alone the dimensions whose size they keep."""
+    return _aligned(eqn, _changed_sizes(eqn.invars[0], eqn.outvars[0]))
+
+
+def _update_slice(eqn: ir.Eqn) -> Labelling:
+    return _aligned(eqn, _changed_sizes(*eqn.invars[:2]))
+
+
+def _pad(eqn: ir.Eqn, padding_config: Sequence[tuple[int, int, int]]) -> Labelling:
+    return _aligned(eqn, {axis for axis, config in enumerate(padding_config) if tuple(config) != (0, 0, 0)})
+
+
+def _along(param: str) -> Callable[..., Labelling]:
+    def rule(eqn: ir.Eqn, **params: Any) -> Labelling:
+        axes = params.get(param, -1)
+        return _aligned(eqn, {axis % _rank(eqn.invars[0]) for axis in (axes if isinstance(axes, Iterable) else [axes])})
+
+    return rule
+
+
+def _broadcast(eqn: ir.Eqn, shape: Sequence[int], broadcast_dimensions: Sequence[int], **_: Any) -> Labelling:
+    operand = tuple(to if n == shape[to] else None for n, to in zip(ir.shape(eqn.invars[0]), broadcast_dimensions))
+    return [operand], [tuple(range(len(shape)))]
+
+
+def _iota(eqn: ir.Eqn, dimension: int, **_: Any) -> Labelling:
+    return _aligned(eqn, {dimension})
+
+
+def _transpose(eqn: ir.Eqn, permutation: Sequence[int]) -> Labelling:
+    return [tuple(range(len(permutation)))], [tuple(permutation)]
+
+
+def _reshape(eqn: ir.Eqn, dimensions: Sequence[int] | None, **_: Any) -> Labelling:
+    """Ties the dimensions that start at the same offset. If their sizes differ, only blocks correspond."""
+    old, new = ir.shape(eqn.invars[0]), ir.shape(eqn.outvars[0])
+    order = range(len(old)) if dimensions is None else dimensions
+    starts = {math.prod(old[a] for a in order[:i]): axis for i, axis in enumerate(order) if old[axis] != 1}
+    result = tuple(None if size == 1 else starts.get(math.prod(new[:axis])) for axis, size in enumerate(new))
+    return [tuple(axis if axis in result else None for axis in range(len(old)))], [result]
+
+
+def _dropping(eqn: ir.Eqn, axes: Container[int], *, reduced: bool) -> Labelling:
+    rank = _rank(eqn.invars[0])
+    operands = [_all_but(_rank(atom), () if reduced else axes) for atom in eqn.invars]
+    return operands, [tuple(axis for axis in range(rank) if axis not in axes)] * len(eqn.outvars)
+
+
+def _stack(eqn: ir.Eqn, axis: int) -> Labelling:
+    labels = tuple(range(_rank(eqn.invars[0])))
+    return [labels] * len(eqn.invars), [(*labels[:axis], None, *labels[axis:])]
+
+
+def _dot(eqn: ir.Eqn, dimension_numbers: Any, **_: Any) -> Labelling:
+    (left_sum, right_sum), (left_batch, right_batch) = dimension_numbers
+    left = tuple(range(_rank(eqn.invars[0])))
+    tied = dict(zip((*right_sum, *right_batch), (*left_sum, *left_batch)))
+    right = tuple(tied.get(axis, len(left) + axis) for axis in range(_rank(eqn.invars[1])))
+    free = [name for name in (*left, *right) if name not in tied.values()]
+    return [left, right], [(*left_batch, *free)]
+
+
+def _convolution(eqn: ir.Eqn, dimension_numbers: Any, batch_group_count: int, **_: Any) -> Labelling:
+    def batch(axis: int | None) -> Labels:
+        return tuple(0 if i == axis and batch_group_count == 1 else None for i in range(_rank(eqn.outvars[0])))
+
+    return [batch(dimension_numbers.lhs_spec[0]), batch(None)], [batch(dimension_numbers.out_spec[0])]
+
+
+def _window(eqn: ir.Eqn, window_dimensions: Sequence[int], padding: Any, **_: Any) -> Labelling:
+    wide = {axis for axis, (n, pads) in enumerate(zip(window_dimensions, padding)) if n != 1 or any(pads)}
+    return _aligned(eqn, wide.union(*(_changed_sizes(atom, eqn.outvars[0]) for atom in eqn.invars)))
+
+
+def _indexed(
+    operand: ir.Atom, indices: ir.Atom, slices: ir.Atom, window: Sequence[int], dropped: Sequence[int], batched: Any
+) -> tuple[Labels, Labels, Labels]:
+    """The labels of the operand, the indices and the slices of a gather or a scatter."""
+    names: list[int | None] = list(range(_rank(slices)))
+    index_labels = [axis for axis in range(_rank(slices)) if axis not in window]
+    tied = {axis: index_labels[index_axis] for axis, index_axis in zip(*batched)}
+    kept = [axis for axis in range(_rank(operand)) if axis not in dropped and axis not in tied]
+    for axis, name in zip(kept, window):
+        if ir.shape(operand)[axis] == ir.shape(slices)[name]:
+            tied[axis] = name
+        else:
+            names[name] = None
+    return tuple(tied.get(axis) for axis in range(_rank(operand))), (*index_labels, None), tuple(names)
+
+
+def _gather(eqn: ir.Eqn, dimension_numbers: Any, **_: Any) -> Labelling:
+    numbers = dimension_numbers
+    batched = numbers.operand_batching_dims, numbers.start_indices_batching_dims
+    operand, indices, result = _indexed(
+        *eqn.invars[:2], eqn.outvars[0], numbers.offset_dims, numbers.collapsed_slice_dims, batched
+    )
+    return [operand, indices], [result]
+
+
+def _scatter(eqn: ir.Eqn, dimension_numbers: Any, **_: Any) -> Labelling:
+    numbers = dimension_numbers
+    batched = numbers.operand_batching_dims, numbers.scatter_indices_batching_dims
+    labels = _indexed(*eqn.invars[:3], numbers.update_window_dims, numbers.inserted_window_dims, batched)
+    return list(labels), [labels[0]]
+
+
+def _random_bits(eqn: ir.Eqn, **_: Any) -> Labelling:
+    # Other generators draw a whole batch from its first key.
+    per_key = "fry" in str(ir.dtype(eqn.invars[0]))
+    return _leading(eqn, _rank(eqn.invars[0]) if per_key else 0)
+
+
+def _common_prefix(eqn: ir.Eqn, **_: Any) -> Labelling:
+    """One side has trailing dimensions that the other lacks."""
+    return _leading(eqn, min(_rank(eqn.invars[0]), _rank(eqn.outvars[0])))
+
+
+def _matrices(eqn: ir.Eqn, **_: Any) -> Labelling:
+    return _leading(eqn, _rank(eqn.invars[0]) - 2)
+
+
+_RULES: dict[str, Callable[..., Labelling]] = {
+    **dict.fromkeys([*families.ELEMENTWISE, "threefry2x32", "random_fold_in", "random_clone"], _elementwise),
+    **dict.fromkeys(["slice", "dynamic_slice", "tile"], _resizing),
+    **dict.fromkeys([*families.CUMULATIVE, "split", "top_k"], _along("axis")),
+    **dict.fromkeys(["concatenate", "sort"], _along("dimension")),
+    **dict.fromkeys(families.REDUCTIONS, lambda eqn, axes, **_: _dropping(eqn, axes, reduced=True)),
+    **dict.fromkeys(families.WINDOWS, _window),
+    **dict.fromkeys(families.SCATTERS, _scatter),
+    **dict.fromkeys(families.FACTORIZATIONS, _matrices),
+    **dict.fromkeys(["random_seed", "random_split", "random_wrap", "random_unwrap"], _common_prefix),
+    "bitcast_convert_type": _common_prefix,
+    "broadcast_in_dim": _broadcast,
+    "conv_general_dilated": _convolution,
+    "dot_general": _dot,
+    "dynamic_update_slice": _update_slice,
+    "fft": lambda eqn, fft_lengths, **_: _leading(eqn, _rank(eqn.invars[0]) - len(fft_lengths)),
+    "gather": _gather,
+    "iota": _iota,
+    "lu_pivots_to_permutation": lambda eqn, **_: _leading(eqn, _rank(eqn.invars[0]) - 1),
+    "pad": _pad,
+    "random_bits": _random_bits,
+    "random_gamma": _elementwise,
+    "reduce": lambda eqn, dimensions, **_: _dropping(eqn, dimensions, reduced=True),
+    "reshape": _reshape,
+    "rev": _along("dimensions"),
+    "squeeze": lambda eqn, dimensions: _dropping(eqn, dimensions, reduced=False),
+    "stack": _stack,
+    "transpose": _transpose,
+    "unstack": lambda eqn, axis: _dropping(eqn, [axis], reduced=False),
+}

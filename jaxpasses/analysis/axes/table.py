@@ -1,0 +1,88 @@
+"""Look up the signature of any equation, and apply an equation with an axis resized."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import math
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from fractions import Fraction
+from typing import Any
+
+from jax import lax
+
+from jaxpasses import ir
+from jaxpasses.analysis import effects
+from jaxpasses.analysis.axes import rules
+from jaxpasses.analysis.axes.nested import NestedAxes
+from jaxpasses.analysis.axes.signature import Labels, Signature, common_blocks
+
+# How much the dimensions of each label shrink.
+Scales = Mapping[int, Fraction]
+
+
+class AxisTable:
+    """Answers, and remembers, questions about the axes of equations with static shapes."""
+
+    def __init__(self) -> None:
+        self._signatures: dict[ir.Eqn, Signature] = {}
+
+    def __getitem__(self, eqn: ir.Eqn) -> Signature:
+        if eqn not in self._signatures:
+            if eqn.primitive.name == "shard_map" or not effects.is_pure(eqn, differentiable=False):
+                signature = Signature(*rules.unknown(eqn), {})
+            elif ir.bodies(eqn):
+                signature = NestedAxes(eqn, self.__getitem__).signature()
+            else:
+                operands, results = rules.label(eqn)
+                signature = Signature(operands, results, common_blocks(eqn, operands, results))
+            self._signatures[eqn] = signature
+        return self._signatures[eqn]
+
+    def resize(self, eqn: ir.Eqn, operands: Sequence[Any], scales: Scales) -> list[Any]:
+        """Apply `eqn` to operands whose labelled dimensions are already scaled."""
+        signature, name = self[eqn], eqn.primitive.name
+        if signature.inner:
+            bodies = [self._resize_body(body.jaxpr, signature, body.index, scales) for body in ir.bodies(eqn)]
+            return ir.bind_with_bodies(eqn, operands, bodies)
+        if name not in rules.SHAPE_PARAMS:
+            return ir.bind(eqn, operands)
+        param, side = rules.SHAPE_PARAMS[name]
+        labels = signature.results[0] if side == "result" else signature.operands[0]
+        # A gather's slices keep size 1 along its batch dimensions.
+        sizes = [
+            size if size == 1 else new for size, new in zip(eqn.params[param], _scaled(eqn.params[param], labels, scales))
+        ]
+        return ir.bind(eqn, operands, **{param: tuple(sizes)})
+
+    def _resize_body(self, jaxpr: ir.Jaxpr, signature: Signature, index: int, scales: Scales) -> ir.Jaxpr:
+        labels = signature.inner[index]
+
+        def run(*args: Any) -> list[Any]:
+            values = ir.Values.entering(jaxpr, args)
+
+            def rule(eqn: ir.Eqn) -> list[Any] | None:
+                own = self[eqn]
+                uses = [labels[eqn, i] for i in range(len(eqn.invars))]
+                pairs = zip([*own.operands, *own.results], [*uses, *(labels[var] for var in eqn.outvars)])
+                found = {a: scales[b] for mine, outer in pairs for a, b in zip(mine, outer) if a is not None and b in scales}
+                if not found:
+                    return None
+                operands = [_fit(values.read(atom), atom, use, scales) for atom, use in zip(eqn.invars, uses)]
+                return self.resize(eqn, operands, found)
+
+            values.replay(jaxpr.eqns, rule)
+            return [_fit(values.read(a), a, labels[None, i], scales) for i, a in enumerate(jaxpr.outvars)]
+
+        avals = [ir.aval(var).update(shape=_scaled(ir.shape(var), labels[var], scales)) for var in jaxpr.invars]
+        return ir.trace(run, avals)
+
+
+def _scaled(shape: Sequence[int], labels: Labels, scales: Scales) -> tuple[int, ...]:
+    return tuple(int(size * scales[name]) if name in scales else size for size, name in zip(shape, labels))
+
+
+def _fit(value: Any, atom: ir.Atom, labels: Labels, scales: Scales) -> Any:
+    """Cut down a broadcast, which keeps its size because its users may not agree on one."""
+    shape = _scaled(ir.shape(atom), labels, scales)
+    return value if shape == getattr(value, "shape", ()) else lax.slice(value, [0] * len(shape), shape)

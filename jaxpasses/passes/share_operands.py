@@ -1,0 +1,252 @@
+"""Undo what `vmap` does to the operands of a cond: it copies them per lane, and guards each copy.
+
+    dot(x[b, i], select(p, stop_gradient(v := broadcast(w)), v)[b, i, j])   ->   dot(x[b, i], w[i, j])
+
+A guard only steers derivatives, so it goes once none can follow. An operand that is the same in every
+lane is read once by products, convolutions and gathers, also inside loops, and work on it alone is done once.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxpasses import ir
+from jaxpasses.analysis import cost, effects, families
+from jaxpasses.analysis.axes import AxisTable, Signature, plan_slicing
+from jaxpasses.analysis.dependence import DependenceGraph
+from jaxpasses.analysis.lanes import guarded_value
+from jaxpasses.context import Context
+from jaxpasses.passes._base import Pass
+from jaxpasses.passes._dots import contract
+
+# Given the operands, with one copy in the place of each that was copied, the results.
+_Rewrite = Callable[[list[Any]], Sequence[Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class ShareOperands(Pass):
+    """Remove the `stop_gradient` guards and the per-lane copies that `vmap` adds to a cond's operands."""
+
+    def rewrite(self, jaxpr: ir.Jaxpr, context: Context) -> ir.Jaxpr:
+        unguarded = ir.rewrite_everywhere(jaxpr, lambda body, _: _remove_guards(body, context))
+        live = jaxpr if unguarded is jaxpr else ir.drop_dead_code(unguarded)
+        return ir.rewrite_everywhere(live, lambda body, _: _share(body, context))
+
+
+def _remove_guards(jaxpr: ir.Jaxpr, context: Context) -> ir.Jaxpr:
+    graph, builder = DependenceGraph(jaxpr), ir.Builder(jaxpr)
+    for eqn in jaxpr.eqns:
+        value = guarded_value(eqn, graph)
+        if value is None or (context.differentiable and ir.has_dtype(value, jnp.inexact)):
+            builder.keep(eqn)
+        else:
+            builder.alias(eqn.outvars[0], value, eqn)
+    return builder.finish()
+
+
+def _share(jaxpr: ir.Jaxpr, context: Context) -> ir.Jaxpr:
+    """Rewrite until nothing changes: what is done once is broadcast, and may be shared in its turn."""
+    while (shared := _Sharing(jaxpr, context).run()) is not jaxpr:
+        jaxpr = ir.drop_dead_code(shared)
+    return jaxpr
+
+
+class _Sharing:
+    def __init__(self, jaxpr: ir.Jaxpr, context: Context) -> None:
+        self.jaxpr, self.context, self.table = jaxpr, context, AxisTable()
+        self.machine = cost.machine(context.platform)
+        # For each axis along which a value repeats itself, how many times.
+        self.copies: dict[ir.Var, dict[int, int]] = collections.defaultdict(dict)
+
+    @functools.cached_property
+    def graph(self) -> DependenceGraph:
+        return DependenceGraph(self.jaxpr)
+
+    def run(self) -> ir.Jaxpr:
+        builder = ir.Builder(self.jaxpr)
+        for eqn in self.jaxpr.eqns:
+            copied = any(self.copies.get(var) for var in ir.variables(eqn.invars))
+            if eqn.primitive.name == "broadcast_in_dim" or (copied and eqn.primitive.name in families.FUSIBLE):
+                self._note_copies(eqn)
+            elif copied and self._is_plain(eqn) and (found := self._rewrite_for(eqn)):
+                self._emit(builder, eqn, *found)
+                continue
+            builder.keep(eqn)
+        return builder.finish()
+
+    def _is_plain(self, eqn: ir.Eqn) -> bool:
+        atoms = [*eqn.invars, *eqn.outvars]
+        return all(ir.is_array(a) and ir.has_static_shape(a) and not any(ir.aval(a).sharding.spec) for a in atoms)
+
+    def _copies_along(self, eqn: ir.Eqn, name: int | None) -> list[tuple[int, int, int]]:
+        """(operand, axis, copies) for each operand that has the label `name`. 0 copies if it varies."""
+        return [
+            (i, labels.index(name), self.copies[atom].get(labels.index(name), 0) if isinstance(atom, ir.Var) else 0)
+            for i, (atom, labels) in enumerate(zip(eqn.invars, self.table[eqn].operands))
+            if name is not None and name in labels
+        ]
+
+    def _note_copies(self, eqn: ir.Eqn) -> None:
+        if not self._is_plain(eqn) or not effects.is_pure(eqn, differentiable=False):
+            return
+        signature = self.table[eqn]
+        for var, labels in zip(eqn.outvars, signature.results):
+            for axis, name in enumerate(labels):
+                counts = [copies for _, _, copies in self._copies_along(eqn, name)]
+                if name is not None and (count := math.gcd(signature.blocks[name], *counts)) > 1 and all(counts):
+                    self.copies[var][axis] = count
+
+    def _rewrite_for(self, eqn: ir.Eqn) -> tuple[dict[int, int], int, _Rewrite] | None:
+        """The axis of each operand of which one copy will do, the number of copies, and the new equation."""
+        name = eqn.primitive.name
+        if name == "conv_general_dilated" and (found := self._convolution(eqn)):
+            return found
+        if name in ("scan", "while", "cond", "remat2"):
+            return self._loop(eqn)
+        if ir.bodies(eqn):
+            return None
+        signature = self.table[eqn]
+        for label in dict.fromkeys(label for labels in signature.results for label in labels):
+            along = self._copies_along(eqn, label)
+            copied = {i: axis for i, axis, copies in along if copies == ir.shape(eqn.invars[i])[axis]}
+            if not copied or label is None:
+                continue
+            count = signature.blocks[label]
+            if len(copied) == len(along) and name in _WORTH_DOING_ONCE and self.machine.seconds(eqn) > self.machine.branch:
+                return copied, count, functools.partial(self._once, eqn, label, count)
+            if len(along) == 2 and name == "dot_general":
+                side = max(copied)
+                return {side: copied[side]}, count, functools.partial(_dot, eqn, signature, side, copied[side])
+            if len(along) == 2 and name == "gather" and 0 in copied:
+                return {0: copied[0]}, count, functools.partial(_gather, eqn, copied[0])
+        return None
+
+    def _emit(self, builder: ir.Builder, eqn: ir.Eqn, copied: dict[int, int], count: int, rewrite: _Rewrite) -> None:
+        wanted = {i: (eqn.invars[i], (axis,)) for i, axis in copied.items()}
+        slicing = plan_slicing(self.graph, self.table, wanted.values(), self._copying_nodes(wanted.values()), [count])
+
+        def build(values: ir.Values) -> Sequence[Any]:
+            values.replay(slicing.whole_eqns())
+            first = [_first_block(values[var], axes[0], count) for var, axes in slicing.taken]
+            part = slicing.run(values, first, [Fraction(1, count)])
+            with ir.located_at(eqn):
+                return rewrite([part(*wanted[i]) if i in wanted else values.read(a) for i, a in enumerate(eqn.invars)])
+
+        builder.emit(eqn.outvars, [*slicing.inputs(), *eqn.invars], build, eqn)
+        if not ir.bodies(eqn):
+            self.context.applied(eqn, f"{eqn.primitive.name} reads one operand in the place of {count} copies of it")
+
+    def _copying_nodes(self, wanted: Any) -> set[int]:
+        nodes, stack = set(), [atom for atom, _ in wanted]
+        while stack:
+            var = stack.pop()
+            if self.copies.get(var) and self.graph.producer[var] not in nodes:
+                nodes.add(self.graph.producer[var])
+                stack += ir.variables(self.graph.eqns[self.graph.producer[var]].invars)
+        return nodes
+
+    def _once(self, eqn: ir.Eqn, label: int, count: int, operands: list[Any]) -> list[Any]:
+        results = self.table.resize(eqn, operands, {label: Fraction(1, count)})
+        return [jnp.broadcast_to(result, ir.shape(var)) for result, var in zip(results, eqn.outvars)]
+
+    def _convolution(self, eqn: ir.Eqn) -> tuple[dict[int, int], int, _Rewrite] | None:
+        """`vmap` makes each lane, with its copy of the kernel, a group of features."""
+        numbers, groups, kernel = eqn.params["dimension_numbers"], eqn.params["feature_group_count"], eqn.invars[1]
+        count = math.gcd(groups, self.copies[kernel].get(numbers.rhs_spec[0], 1)) if isinstance(kernel, ir.Var) else 1
+        if count == 1 or eqn.params["batch_group_count"] != 1:
+            return None
+
+        def rewrite(operands: list[Any]) -> list[Any]:
+            (image, weights), features, out = operands, numbers.lhs_spec[1], numbers.out_spec[1]
+            lanes = image.reshape(*image.shape[:features], count, -1, *image.shape[features + 1 :])
+            one = lambda x: ir.bind(eqn, [x, weights], feature_group_count=groups // count)[0]  # noqa: E731
+            return [jax.vmap(one, features, out)(lanes).reshape(ir.shape(eqn.outvars[0]))]
+
+        return {1: numbers.rhs_spec[0]}, count, rewrite
+
+    def _loop(self, eqn: ir.Eqn) -> tuple[dict[int, int], int, _Rewrite] | None:
+        """Pass one copy in and broadcast it inside, if the bodies then have no use for the broadcast."""
+        for i, atom in enumerate(eqn.invars):
+            for axis, count in self.copies[atom].items() if isinstance(atom, ir.Var) else ():
+                if count == ir.shape(atom)[axis] and (bodies := self._bodies_with_one_copy(eqn, i, axis)):
+                    return {i: axis}, count, lambda operands: ir.bind_with_bodies(eqn, operands, bodies)  # noqa: B023
+        return None
+
+    def _bodies_with_one_copy(self, eqn: ir.Eqn, operand: int, axis: int) -> list[ir.Jaxpr] | None:
+        trial, jaxprs, gained = dataclasses.replace(self.context, remarks=[]), [], False
+        for body in ir.bodies(eqn):
+            var = body.readers.get(operand)
+            if var is None:
+                jaxprs.append(body.jaxpr)
+                continue
+            inner_axis = axis - (len(ir.shape(eqn.invars[operand])) - len(ir.shape(var)))
+            if inner_axis < 0:
+                return None
+            spread = _broadcasting_inside(body.jaxpr, var, inner_axis)
+            shared = _share(spread, trial)
+            gained |= shared is not spread
+            if _stores_a_broadcast(shared, shared.invars[body.jaxpr.invars.index(var)]):
+                return None
+            jaxprs.append(shared)
+        if gained:
+            self.context.remarks.extend(trial.remarks)
+        return jaxprs if gained else None
+
+
+_WORTH_DOING_ONCE = families.FACTORIZATIONS | families.REDUCTIONS | {"dot_general", "conv_general_dilated", "sort"}
+
+
+def _first_block(value: Any, axis: int | None, count: int) -> Any:
+    return value if axis is None else lax.slice_in_dim(value, 0, value.shape[axis] // count, axis=axis)
+
+
+def _dot(eqn: ir.Eqn, signature: Signature, side: int, axis: int, operands: list[Any]) -> list[Any]:
+    labels = list(signature.operands)
+    labels[side] = labels[side][:axis] + labels[side][axis + 1 :]
+    operands[side] = lax.squeeze(operands[side], [axis])
+    return [contract(eqn, operands, labels, signature.results[0])]
+
+
+def _gather(eqn: ir.Eqn, axis: int, operands: list[Any]) -> list[Any]:
+    numbers = eqn.params["dimension_numbers"]
+    batched = [pair for pair in zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims) if pair[0] != axis]
+    numbers = numbers._replace(
+        collapsed_slice_dims=tuple(sorted([*numbers.collapsed_slice_dims, axis])),
+        operand_batching_dims=tuple(own for own, _ in batched),
+        start_indices_batching_dims=tuple(other for _, other in batched),
+    )
+    return ir.bind(eqn, operands, dimension_numbers=numbers, unique_indices=False, indices_are_sorted=False)
+
+
+def _broadcasting_inside(jaxpr: ir.Jaxpr, var: ir.Var, axis: int) -> ir.Jaxpr:
+    shape = ir.shape(var)
+    one_copy = ir.aval(var).update(shape=(*shape[:axis], 1, *shape[axis + 1 :]))
+
+    def run(*args: Any) -> list[Any]:
+        return ir.evaluate(jaxpr, [jnp.broadcast_to(x, shape) if v is var else x for v, x in zip(jaxpr.invars, args)])
+
+    return ir.trace(run, [one_copy if other is var else other.aval for other in jaxpr.invars])
+
+
+def _stores_a_broadcast(jaxpr: ir.Jaxpr, one_copy: ir.Var) -> bool:
+    """Whether a view of the broadcast still reaches something that XLA cannot fuse it into."""
+    views: set[ir.Var] = set()
+    for eqn in jaxpr.eqns:
+        if not views.isdisjoint(ir.variables(eqn.invars)):
+            if eqn.primitive.name not in families.FUSIBLE:
+                return True
+            if eqn.primitive.name in families.VIEWS:
+                views.update(eqn.outvars)
+        elif eqn.invars[:1] == [one_copy] and ir.size(eqn.outvars[0]) > ir.size(one_copy):
+            views.update(eqn.outvars if eqn.primitive.name == "broadcast_in_dim" else ())
+    return False

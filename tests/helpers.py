@@ -26,7 +26,7 @@ def tower(x, weight=W):
 
 
 def mesh(kind=AxisType.Auto, shape=(4,), names=("i",)):
-    return jax.make_mesh(shape, names, axis_types=(kind,) * len(shape), devices=jax.devices("cpu"))
+    return jax.make_mesh(shape, names, axis_types=(kind,) * len(shape), devices=jax.devices("cpu")[: np.prod(shape)])
 
 
 def names(jaxpr):

@@ -25,6 +25,10 @@ OPERATIONS = {
     "relu": lambda a, b: jax.nn.relu(a) - 0.25,
     "centre": lambda a, b: a - b.mean(),
     "zeros": lambda a, b: jnp.zeros_like(a),
+    "put": lambda a, b: a.at[jnp.array([1, 7])].set(b[:2]),
+    "bump": lambda a, b: a.at[jnp.array([2, 2])].add(b[:2] / 4),
+    "paste": lambda a, b: lax.dynamic_update_slice(a, b[:1], [3]),
+    "sort": lambda a, b: jnp.sort(a) / 2 + jnp.cumsum(b) / 8,
     "same": lambda a, b: a,
 }
 COMPARISONS = ["lt", "le", "eq", "ne", "ge", "gt"]

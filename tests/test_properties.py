@@ -15,6 +15,12 @@ from jaxpasses.analysis import dependence
 
 # The programs are tiny, so the cost model is told to take every chance.
 EAGER = [passes.Simplify(), passes.PruneSwitches(), passes.FunctionalizeConds(min_gain=0), passes.MergeConds()]
+PER_LANE = [
+    passes.Simplify(),
+    passes.ShareOperands(),
+    passes.NarrowSelects(min_gain=0),
+    passes.CompactLanes(chunk=2, max_share=0.6, min_gain=0),
+]
 
 
 def outline(*refused):
@@ -85,11 +91,20 @@ def test_gradient_programs(program):
     assert_close([fast(*args) for args in INPUTS], [plain(*args) for args in INPUTS])
 
 
-@settings(max_examples=20)
-@given(pure_programs)
-def test_an_outer_vmap(program):
-    fun, batch = as_function(program), [np.stack(column) for column in zip(*INPUTS)]
-    assert_close(jax.vmap(optimize(fun, passes=EAGER, verify=True))(*batch), jax.vmap(jax.jit(fun))(*batch))
+def test_vmapped_programs():
+    fired = collections.Counter()
+    # From no lane taking the usual arm to all of them.
+    batches = [[np.stack(column) for column in zip(*rows)] for rows in (INPUTS, INPUTS[:1] * 7, INPUTS[4:5] * 7)]
+
+    @settings(max_examples=30)
+    @given(pure_programs, st.booleans())
+    def check(program, outside):
+        fun, decorate = as_function(program), optimize(passes=counting(fired, PER_LANE + EAGER), verify=True)
+        fast, plain = jax.jit(jax.vmap(decorate(fun))) if outside else decorate(jax.vmap(fun)), jax.jit(jax.vmap(fun))
+        assert_close([fast(*batch) for batch in batches], [plain(*batch) for batch in batches])
+
+    check()
+    assert min(fired[type(one).__name__] for one in PER_LANE) >= 3, fired
 
 
 refusals = st.sets(

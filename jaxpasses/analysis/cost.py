@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import statistics
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from jaxpasses import ir
 from jaxpasses.analysis import families
-
-_GUESSED_TRIPS = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,8 +22,9 @@ class Machine:
     byte: float  # to or from memory
     kernel: float  # starting an operation that is not fused
     branch: float  # entering a cond, or one more trip of a while loop
+    of_branches: Callable[[list[float]], float] = statistics.fmean
     _bodies: weakref.WeakKeyDictionary[Any, float] = dataclasses.field(
-        default_factory=weakref.WeakKeyDictionary, compare=False, repr=False
+        default_factory=weakref.WeakKeyDictionary, init=False, compare=False, repr=False
     )
 
     def traffic(self, atoms: Iterable[ir.Atom]) -> float:
@@ -34,25 +34,27 @@ class Machine:
     def total(self, eqns: Iterable[ir.Eqn]) -> float:
         return sum(map(self.seconds, eqns))
 
-    def launches(self, eqns: Iterable[ir.Eqn]) -> float:
+    def launches(self, eqns: Sequence[ir.Eqn]) -> float:
         """The part of the total that does not shrink with the arrays."""
-        return dataclasses.replace(self, flop=0, element=0, byte=0, _bodies=weakref.WeakKeyDictionary()).total(eqns)
+        return dataclasses.replace(self, flop=0, element=0, byte=0).total(eqns)
+
+    def longest(self, eqns: Iterable[ir.Eqn]) -> float:
+        """The total if every cond takes its dearest branch."""
+        return dataclasses.replace(self, of_branches=max).total(eqns)
 
     def seconds(self, eqn: ir.Eqn) -> float:
         name = eqn.primitive.name
         if name in families.VIEWS:
             return 0.0
         if name in families.ELEMENTWISE:
-            weight = 1 if name in families.CHEAP_ELEMENTWISE else 10 if name in families.MODERATE_ELEMENTWISE else 50
+            weight = 1 if name in families.CHEAP_ELEMENTWISE else 20 if name in families.MODERATE_ELEMENTWISE else 70
             # Even a scalar takes a whole vector instruction.
             return self.element * weight * max(ir.size(eqn.outvars[0]), 8)
         inner = [self._body(jaxpr) for jaxpr in ir.nested_jaxprs(eqn)]
-        if name == "scan":
-            return ir.count([eqn.params["length"]]) * (inner[0] + self.kernel)
-        if name == "while":
-            return _GUESSED_TRIPS * (sum(inner) + self.branch)
+        if name in ("scan", "while"):
+            return ir.trip_count(eqn) * (sum(inner) + (self.kernel if name == "scan" else self.branch))
         if name == "cond":
-            return self.branch + sum(inner) / len(inner)
+            return self.branch + self.of_branches(inner)
         if inner and name not in families.SCATTERS and not name.startswith("reduce"):
             return sum(inner)
         return self.kernel + self._kernel(eqn)
@@ -72,9 +74,9 @@ class Machine:
         if name == "gather":
             return 20 * self.element * ir.size(operands[1]) + self.traffic(eqn.outvars)
         if name in families.REDUCTIONS:
-            return 2 * self.element * ir.size(operands[0])
+            return (25 if name.startswith("arg") else 3) * self.element * ir.size(operands[0])
         if name in families.RANDOM:
-            return 5 * self.kernel + 60 * self.element * produced
+            return 10 * self.kernel + 70 * self.element * produced
         memory = self.traffic([*operands, *eqn.outvars])
         if name == "dot_general":
             (contracted, _), _ = eqn.params["dimension_numbers"]
@@ -84,10 +86,12 @@ class Machine:
             features = ir.count([ir.shape(operands[1])[eqn.params["dimension_numbers"].rhs_spec[0]]])
             return max(memory, 2 * self.flop * produced * ir.size(operands[1]) / max(features, 1))
         if name in families.FACTORIZATIONS:
-            return memory + 10 * self.flop * ir.size(operands[0]) * ir.count(ir.shape(operands[0])[-1:])
-        if name in ("sort", "top_k", "fft", *families.CUMULATIVE):
-            elements = ir.size(operands[0])
-            return memory + (100 if name == "sort" else 4) * self.element * elements * math.log2(elements + 1)
+            return memory + 5 * self.flop * ir.size(operands[0]) * ir.count(ir.shape(operands[0])[-1:])
+        elements = ir.size(operands[0]) if operands else 0
+        if name in families.CUMULATIVE or name == "top_k":
+            return memory + 50 * self.element * elements
+        if name in ("sort", "fft"):
+            return memory + (200 if name == "sort" else 10) * self.element * elements * math.log2(elements + 1)
         return memory
 
 

@@ -1,10 +1,14 @@
-"""Find the flags behind a predicate that was broadcast over the lanes of a batch."""
+"""Find the selects and gates whose predicate has one flag per lane of a batch."""
 
 from __future__ import annotations
 
+import collections
 import dataclasses
+from collections.abc import Hashable, Iterator
+from typing import Literal
 
 from jaxpasses import ir
+from jaxpasses.analysis.choices import Choice
 from jaxpasses.analysis.dependence import DependenceGraph
 from jaxpasses.analysis.terms import Terms
 
@@ -25,6 +29,43 @@ class Lanes:
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(size for size in ir.shape(self.source) if size != 1)
+
+
+def choices_by_flags(graph: DependenceGraph, terms: Terms) -> Iterator[tuple[list[Choice], dict[int, Lanes]]]:
+    """The selects and gates on each array of flags, latest first, with where each node has its lanes.
+
+    A shut gate needs nothing and gives zeros.
+    """
+    groups: dict[Hashable, list[Choice]] = collections.defaultdict(list)
+    found: dict[int, Lanes] = {}
+    for node, eqn in enumerate(graph.eqns):
+        if (split := _predicate_and_cases(eqn, terms)) is None:
+            continue
+        which, cases = split
+        lanes = found[node] = find_lanes(which, graph, terms)
+        root, negated = terms[lanes.source].polarity()
+        if lanes.axes and not root.uniform and not (len(cases) > 2 and (negated or lanes.negated)):
+            arms = (1, 0) if negated != lanes.negated else tuple(range(len(cases)))
+            kind: Literal["select", "gate"] = "select" if all(cases) else "gate"
+            choice = Choice(node, eqn, kind, lanes.source, terms, arms, tuple(cases[arm] for arm in arms))
+            groups[root, lanes.shape, len(cases)].append(choice)
+    for group in sorted(groups.values(), key=lambda group: -group[-1].node):
+        yield group, found
+
+
+def _predicate_and_cases(eqn: ir.Eqn, terms: Terms) -> tuple[ir.Var, list[tuple[ir.Atom, ...]]] | None:
+    name, operands = eqn.primitive.name, list(ir.variables(eqn.invars))
+    if name not in ("select_n", "mul") or len(operands) < len(eqn.invars):
+        return None
+    (result,) = eqn.outvars
+    if not ir.has_static_shape(result) or ir.size(result) < 2:
+        return None
+    if name == "select_n":
+        return (operands[0], [(case,) for case in operands[1:]]) if len(operands) > 2 else None
+    for flag, value in (operands, operands[::-1]):
+        if (ir.shape(value), ir.dtype(value)) == (ir.shape(result), ir.dtype(result)) and terms[flag].range.is_flag:
+            return flag, [(), (value,)]
+    return None
 
 
 def find_lanes(predicate: ir.Var, graph: DependenceGraph, terms: Terms) -> Lanes:
@@ -61,12 +102,6 @@ def _only_size_one_changes(eqn: ir.Eqn) -> bool:
     return old == new and (eqn.primitive.name == "squeeze" or eqn.params["dimensions"] is None)
 
 
-def guarded_value(eqn: ir.Eqn, graph: DependenceGraph) -> ir.Atom | None:
-    """The `x` of `select(p, stop_gradient(x), x)`, with which `vmap` guards each operand of a cond."""
-    if eqn.primitive.name != "select_n" or len(eqn.invars) != 3:
-        return None
-    _, stopped, value = eqn.invars
-    source = graph.definition(stopped)
-    if source is not None and source.primitive.name == "stop_gradient":
-        stopped = source.invars[0]
-    return value if stopped is value else None
+def is_guard(eqn: ir.Eqn, terms: Terms) -> bool:
+    """Whether a select's cases are all equal, as in the `select(p, stop_gradient(x), x)` of a vmapped cond."""
+    return eqn.primitive.name == "select_n" and len({terms[case] for case in eqn.invars[1:]}) == 1

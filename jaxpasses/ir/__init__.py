@@ -9,6 +9,7 @@ from jaxpasses.ir.bodies import (
     rewrite_bodies,
     rewrite_everywhere,
     scan_counts,
+    trip_count,
     while_operands,
 )
 from jaxpasses.ir.build import (

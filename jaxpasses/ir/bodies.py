@@ -57,13 +57,20 @@ class Scope:
     invariant: frozenset[Var] | None = None
     branch_depth: int = 0
     parent: str = ""
+    # How often it runs for each run of the program, if every branch is taken.
+    runs: int = 1
 
     def enter(self, body: Body) -> Scope:
         name = body.parent.primitive.name
-        invariant: frozenset[Var] | None = None
-        if name in ("scan", "while"):
-            invariant = frozenset(body.fixed)
-        return Scope(invariant, self.branch_depth + (name == "cond"), name)
+        invariant = frozenset(body.fixed) if name in ("scan", "while") else None
+        return Scope(invariant, self.branch_depth + (name == "cond"), name, self.runs * trip_count(body.parent))
+
+
+def trip_count(eqn: Eqn) -> int:
+    """How often an equation runs its body. For a while loop, a guess."""
+    if eqn.primitive.name == "scan":
+        return read.count([eqn.params["length"]])
+    return 8 if eqn.primitive.name == "while" else 1
 
 
 def is_branch(eqn: Eqn) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 
 import jax
@@ -12,6 +13,9 @@ from jaxpasses.ir import read
 from jaxpasses.ir.bodies import Scope, bodies, rewrite_everywhere
 from jaxpasses.ir.build import Builder
 from jaxpasses.ir.read import Eqn, Jaxpr
+
+# Each pass asks again for the flat form, mostly of a program that the last one left alone.
+_FLAT: dict[bool, weakref.WeakSet[Jaxpr]] = {False: weakref.WeakSet(), True: weakref.WeakSet()}
 
 
 def flatten(jaxpr: Jaxpr, *, differentiable: bool) -> Jaxpr:
@@ -24,7 +28,10 @@ def flatten(jaxpr: Jaxpr, *, differentiable: bool) -> Jaxpr:
         plain = _is_plain_call(eqn) or (not differentiable and _only_steers_derivatives(eqn))
         return bodies(eqn)[0].jaxpr if plain and not _is_annotated(eqn) else None
 
-    return drop_dead_code(inline_calls(jaxpr, body_of))
+    if jaxpr not in _FLAT[differentiable]:
+        jaxpr = drop_dead_code(inline_calls(jaxpr, body_of))
+        _FLAT[differentiable].add(jaxpr)
+    return jaxpr
 
 
 def inline_calls(jaxpr: Jaxpr, body_of: Callable[[Eqn], Jaxpr | None]) -> Jaxpr:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -14,7 +13,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxpasses import ir
+from jaxpasses.analysis import families
 from jaxpasses.analysis.axes import Axes, Slicing
+from jaxpasses.analysis.choices import Choice
+from jaxpasses.analysis.compaction import Tier
 from jaxpasses.analysis.lanes import Lanes
 from jaxpasses.analysis.regions import Region, expansion
 
@@ -24,13 +26,12 @@ ALL_LANES, FLAGGED_LANES = "all_lanes", "flagged_lanes"
 
 @dataclasses.dataclass(frozen=True)
 class Arm:
-    """One case of a region's selects. It is compacted, `chunk` lanes at a time, for up to `most` lanes."""
+    """One case of a region's selects, with its tiers from the smallest chunk up."""
 
     case: int
-    nodes: Sequence[int]
+    time: float
     slicing: Slicing
-    chunk: int
-    most: int
+    tiers: Sequence[Tier]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,18 +77,33 @@ class Compaction:
         which = jnp.reshape(values[first.selector], self.shape).astype(jnp.int32)
         which = 1 - which if first.terms[first.selector].polarity()[1] else jnp.clip(which, 0, region.case_count - 1)
         cheap = [case for case in range(region.case_count) if all(arm.case != case for arm in self.arms)]
-        results = self._all_lanes(cheap[0], values) if cheap else [ir.full_like(c.eqn.outvars[0], 0) for c in region.choices]
-        for case in cheap[1:]:
-            results = self._merge(which == case, case, values, results)
+
+        def start() -> list[Any]:
+            if not cheap:
+                return [ir.with_weak_type(ir.full_like(c.eqn.outvars[0], 0), False) for c in region.choices]
+            results = self._all_lanes(cheap[0], values)
+            for case in cheap[1:]:
+                results = self._merge(which == case, case, values, results)
+            return results
+
+        # XLA copies what a branch passes through, so each branch makes a short start for itself.
+        work = [region.graph.eqns[node] for node in region.skippable if not region.cases[node].isdisjoint(cheap)]
+        is_short = len(work) <= 32 and all(eqn.primitive.name in families.FUSIBLE for eqn in work)
+        so_far = start if is_short else start().copy
         for arm in self.arms:
-            results = self._overwrite(arm, which == arm.case, values, results)
-        return results
+            so_far = self._overwrite(arm, which == arm.case, values, so_far).copy
+        return so_far()
 
     def _all_lanes(self, case: int, outer: ir.Values) -> list[Any]:
         region, values = self.region, outer.fork()
-        arms = [choice.needs[case][0] for choice in region.choices]
+        arms = [atom for choice in region.choices for atom in choice.needs[case]]
         values.replay(self._with_expansions([n for n in region.skippable if case in region.cases[n]], arms))
-        return [ir.with_weak_type(value, False) for value in values.read_all(arms)]
+        return [
+            ir.with_weak_type(
+                values.read(*c.needs[case]) if c.needs[case] else ir.full_like(c.eqn.outvars[0], 0), False
+            )
+            for c in region.choices
+        ]
 
     def _merge(self, flags: jax.Array, case: int, values: ir.Values, results: Sequence[Any]) -> list[Any]:
         fresh = self._all_lanes(case, values)
@@ -97,47 +113,52 @@ class Compaction:
                 for new, old, axes in zip(fresh, results, self._axes)
             ]
 
-    def _overwrite(self, arm: Arm, flags: jax.Array, values: ir.Values, results: Sequence[Any]) -> list[Any]:
-        results = [ir.with_weak_type(result, False) for result in results]
+    def _overwrite(self, arm: Arm, flags: jax.Array, values: ir.Values, so_far: Callable[[], list[Any]]) -> list[Any]:
         count = flags.sum(dtype=jnp.int32)
-        paths = [lambda: results]
-        limits = [0]
-        if arm.most:
-            paths.append(functools.partial(self._flagged_lanes, arm, flags, count, values, results))
-            limits.append(arm.most)
-        if arm.most < flags.size:
-            paths.append(functools.partial(self._merge, flags, arm.case, values, results))
+        limits = [0, *(tier.most for tier in arm.tiers)]
+        paths = [so_far]
+        paths += [lambda t=tier: self._flagged_lanes(arm, t, flags, values, so_far()) for tier in arm.tiers]  # type: ignore[misc]
+        if limits[-1] < flags.size:
+            paths.append(lambda: self._merge(flags, arm.case, values, so_far()))
         return lax.switch(sum((count > limit).astype(jnp.int32) for limit in limits), paths)
 
     @jax.named_scope(FLAGGED_LANES)
-    def _flagged_lanes(self, arm: Arm, flags: jax.Array, count: jax.Array, outer: ir.Values, results: Any) -> list[Any]:
-        values = outer.fork()
+    def _flagged_lanes(self, arm: Arm, tier: Tier, flags: jax.Array, outer: ir.Values, results: Any) -> list[Any]:
+        values, chunk = outer.fork(), tier.chunk
         values.replay(arm.slicing.whole_eqns())
-        flagged = _list_flagged(flags.ravel(), math.ceil(arm.most / arm.chunk) * arm.chunk)
+        flagged = _list_flagged(flags.ravel(), math.ceil(tier.most / chunk) * chunk)
 
         def one_chunk(i: jax.Array, results: Sequence[Any]) -> list[Any]:
-            lanes = lax.dynamic_slice_in_dim(flagged, i * arm.chunk, arm.chunk, allow_negative_indices=False)
+            lanes = lax.dynamic_slice_in_dim(flagged, i * chunk, chunk, allow_negative_indices=False)
             index = (lanes,) if len(self.shape) == 1 else jnp.unravel_index(lanes, self.shape)
             fresh = self._run_on(arm, index, values)
             return [_put(old, axes, index, new) for old, new, axes in zip(results, fresh, self._axes)]
 
-        return lax.fori_loop(jnp.int32(0), lax.div(count + (arm.chunk - 1), jnp.int32(arm.chunk)), one_chunk, results)
+        trips = (flags.sum(dtype=jnp.int32) + (chunk - 1)) // chunk
+        return lax.fori_loop(jnp.int32(0), trips, one_chunk, results)
 
     def _run_on(self, arm: Arm, index: Sequence[jax.Array], values: ir.Values) -> list[Any]:
         """The arm's values on some lanes, each with the lanes as its first axis."""
-        wanted = [(choice.needs[arm.case][0], axes) for choice, axes in zip(self.region.choices, self._axes)]
         taken = [_take(values[var], axes, self.shape, index) for var, axes in arm.slicing.taken]
 
         def run(blocks: Sequence[Any], lanes: int) -> list[Any]:
             part = arm.slicing.run(values, blocks, [Fraction(lanes, size) for size in self.shape])
-            return [part(*one) for one in wanted]
+            return [
+                part(choice.needs[arm.case][0], axes) if choice.needs[arm.case] else _shut(choice, axes, lanes)
+                for choice, axes in zip(self.region.choices, self._axes)
+            ]
 
         if len(self.shape) > 1:
             # Flagged lanes form no rectangle, so the arm is cut down to one lane and batched again.
-            fresh = jax.vmap(lambda *blocks: run(blocks, 1), axis_size=arm.chunk)(*taken)
+            fresh = jax.vmap(lambda *blocks: run(blocks, 1), axis_size=len(index[0]))(*taken)
             return [lax.squeeze(new, [axis + 1 for axis in axes]) for new, axes in zip(fresh, self._axes)]
         joined = [_join_blocks(blocks, axes[0] or 0) for blocks, (_, axes) in zip(taken, arm.slicing.taken)]
-        return [jnp.moveaxis(new, axes[0], 0) for new, axes in zip(run(joined, arm.chunk), self._axes)]
+        return [jnp.moveaxis(new, axes[0], 0) for new, axes in zip(run(joined, len(index[0])), self._axes)]
+
+
+def _shut(gate: Choice, axes: Sequence[int], lanes: int) -> Any:
+    zeros = ir.full_like(gate.eqn.outvars[0], 0)
+    return lax.slice(zeros, [0] * zeros.ndim, [lanes if axis in axes else n for axis, n in enumerate(zeros.shape)])
 
 
 def spread(flags: Any, shape: Sequence[int], axes: Sequence[int]) -> Any:

@@ -8,18 +8,16 @@ on all of them, and is skipped only when none is flagged. When many are, the arm
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
 
 from jaxpasses import ir
 from jaxpasses.analysis import cost
 from jaxpasses.analysis.axes import AxisTable, Slicing, plan_slicing
-from jaxpasses.analysis.choices import Choice
+from jaxpasses.analysis.compaction import ChunkCosts, Tier
 from jaxpasses.analysis.dependence import DependenceGraph
-from jaxpasses.analysis.lanes import Lanes, find_lanes
+from jaxpasses.analysis.lanes import Lanes, choices_by_flags
 from jaxpasses.analysis.regions import Region, independent_regions
 from jaxpasses.analysis.terms import Terms
 from jaxpasses.context import Context
@@ -27,9 +25,10 @@ from jaxpasses.passes import _branching, _devices
 from jaxpasses.passes._base import Pass, plural
 from jaxpasses.passes._lane_loop import ALL_LANES, Arm, Compaction
 
-# Every compacted arm is compiled twice, so it must matter, and compaction nests only so deep.
-_LEAST_SHARE = 0.1
-_MAX_DEPTH = 3
+# A compacted arm is compiled twice. So it must be a fair share of the program, and nests only so deep.
+_LEAST_SHARE = 0.05
+_MAX_DEPTH = 4
+_SHORT_ARM, _LARGE_ARM = 100, 500  # equations
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,85 +51,85 @@ class CompactLanes(Pass):
         self._require_at_least(1, *["chunk"] * (self.chunk is not None), whole=True)
 
     def rewrite(self, jaxpr: ir.Jaxpr, context: Context) -> ir.Jaxpr:
-        return ir.rewrite_everywhere(jaxpr, functools.partial(self._rewrite_body, context, AxisTable()))
+        least = _LEAST_SHARE * cost.machine(context.platform).longest(jaxpr.eqns) if self.min_gain else 0.0
+        return ir.rewrite_everywhere(jaxpr, functools.partial(self._rewrite_body, context, AxisTable(), least))
 
-    def _rewrite_body(self, context: Context, table: AxisTable, jaxpr: ir.Jaxpr, scope: ir.Scope) -> ir.Jaxpr:
-        if not any(eqn.primitive.name == "select_n" and ir.size(eqn.invars[0]) > 1 for eqn in jaxpr.eqns):
+    def _rewrite_body(
+        self, context: Context, table: AxisTable, least: float, jaxpr: ir.Jaxpr, scope: ir.Scope
+    ) -> ir.Jaxpr:
+        machine = cost.machine(context.platform)
+        total, least = machine.total(jaxpr.eqns), least / max(scope.runs, 1)
+        has_masks = any(eqn.primitive.name in ("select_n", "mul") and ir.size(eqn.outvars[0]) > 1 for eqn in jaxpr.eqns)
+        if not has_masks or total < least or scope.branch_depth >= _MAX_DEPTH:
             return jaxpr
         graph = DependenceGraph(jaxpr, differentiable=context.differentiable)
-        machine, fixed = cost.machine(context.platform), _branching.hoisted_nodes(graph, scope)
-        total = machine.total(graph.eqns)
+        fixed = _branching.hoisted_nodes(graph, scope)
         compactions: dict[tuple[int, ...], Compaction] = {}
-        for group, lanes in _selects_by_flags(graph, Terms(jaxpr)):
-            for region in independent_regions(graph, [c for c in group if c.node not in fixed], fixed):
-                arms = list(self._dear_arms(region, lanes, table, total, context))
-                if arms and fixed.isdisjoint(region.nodes) and scope.branch_depth < _MAX_DEPTH:
+        for group, lanes in choices_by_flags(graph, Terms(jaxpr)):
+            allowed = [c for c in group if c.node not in fixed and not ir.in_named_scope(c.eqn, ALL_LANES)]
+            allowed = [c for c in allowed if not (context.strict and c.drops_nan)]
+            for region in independent_regions(graph, allowed, fixed):
+                if fixed.isdisjoint(region.nodes) and (arms := self._arms(region, lanes, table, least, context)):
                     compactions[tuple(region.nodes)] = Compaction(region, lanes, arms, context.differentiable)
                     fixed.update(region.nodes)
+        steps = graph.schedule(compactions) if compactions else []
+        if compactions.keys().isdisjoint(steps):
+            return jaxpr
         builder = ir.Builder(jaxpr)
-        for step in graph.schedule(compactions):
+        for step in steps:
             if step in compactions:
                 compactions[step].emit(builder)
                 _report(compactions[step], machine, total, context)
             else:
                 builder.keep(graph.eqns[step[0]])
-        return builder.finish() if any(step in compactions for step in graph.schedule(compactions)) else jaxpr
+        return builder.finish()
 
-    def _dear_arms(
-        self, region: Region, lanes: dict[int, Lanes], table: AxisTable, total: float, context: Context
-    ) -> Iterator[Arm]:
+    def _arms(
+        self, region: Region, lanes: dict[int, Lanes], table: AxisTable, least: float, context: Context
+    ) -> list[Arm]:
+        """The cases that are worth a branch."""
         machine, graph, first = cost.machine(context.platform), region.graph, region.choices[0]
-        shape = lanes[first.node].shape
+        shape, results = lanes[first.node].shape, [choice.eqn.outvars[0] for choice in region.choices]
+        least = max(2 * least / region.case_count, self.min_gain * _overhead(region, math.prod(shape), machine))
+        varying, arms = ir.varying_axes(first.selector), []
         for case in range(region.case_count):
             nodes = [node for node in region.skippable if case in region.cases[node]]
             time = machine.total(graph.eqns[node] for node in nodes)
-            least = _LEAST_SHARE * total / region.case_count if self.min_gain else 0
-            if not nodes or time < least or time < self.min_gain * _overhead(region, math.prod(shape), machine):
+            if not time or time < least:
                 continue
-            if _devices.is_partitioned(first.eqn, context):
-                message = f"on several devices, gathering lanes would add communication; it works inside shard_map"
-                context.missed(first.eqn, message)
-                return
-            wanted = [(choice.needs[case][0], lanes[choice.node].axes) for choice in region.choices]
-            varying = ir.varying_axes(first.selector)
-            slicing = plan_slicing(graph, table, wanted, nodes, shape, lambda a: ir.varying_axes(a) >= varying)  # noqa: B023
-            chunk, most = self._chunking(slicing, region, math.prod(shape), machine)
-            # A mask per element is seldom all false, so skipping alone is not worth a branch.
-            if most or any(ir.size(choice.eqn.outvars[0]) > math.prod(shape) for choice in region.choices) or len(shape) == 1:
-                yield Arm(case, nodes, slicing, chunk, most)
+            wanted = [(atom, lanes[choice.node].axes) for choice in region.choices for atom in choice.needs[case]]
+            slicing = plan_slicing(graph, table, wanted, nodes, shape, lambda atom: ir.varying_axes(atom) >= varying)
+            tiers = self._tiers(slicing, ChunkCosts.estimate(slicing, results, shape, machine), region.case_count)
+            # A mask per element is seldom all false, so skipping alone is not worth a branch there.
+            if tiers or len(shape) == 1 or any(ir.size(result) > math.prod(shape) for result in results):
+                arms.append(Arm(case, time, slicing, tiers))
+        if arms and _devices.is_partitioned(first.eqn, context):
+            context.missed(first.eqn, "on several devices, gathering lanes would add communication; use shard_map")
+            return []
+        return _without_the_usual_arm(arms) if region.case_count == len(arms) == 2 else arms
 
-    def _chunking(self, slicing: Slicing, region: Region, lanes: int, machine: cost.Machine) -> tuple[int, int]:
-        """The size of a chunk, and the most flagged lanes for which chunks beat running the arm whole."""
-        eqns = slicing.sliced_eqns()
-        results = [choice.eqn.outvars[0] for choice in region.choices]
-        taken = {var for var, _ in slicing.taken}
-        shared = [var for var in ir.free_variables(eqns) if var not in taken]
-        moves = len(slicing.taken) + len(results)
-        whole = machine.total(eqns)
-        per_chunk = machine.launches(eqns) + machine.traffic(shared) * 4 + machine.branch + moves * machine.kernel
-        # A value that lacks one of several lane axes is gathered again for each position along it.
-        shape = [ir.shape(region.choices[0].selector)[a] for a in range(len(ir.shape(region.choices[0].selector)))]
-        shape = [size for size in shape if size != 1]
-        gathered = sum(
-            machine.traffic([var]) * math.prod(n for n, axis in zip(shape, axes) if axis is None)
-            for var, axes in slicing.taken
-        )
-        per_lane = (whole - machine.launches(eqns) + 2 * (gathered + machine.traffic(results))) / lanes
-        per_lane += 40 * machine.element * moves
-        chunk = self.chunk or 2 ** max(0, round(math.log2(per_chunk / per_lane)))
-        chunk = min(chunk, lanes if self.chunk else max(lanes // 4, 1))
-        if self.max_share is not None:
-            return chunk, int(min(self.max_share, 1) * lanes) if eqns else 0
-        budget = _MARGIN * whole - _listing_time(lanes, machine)
-        return chunk, min(max(int(budget / (per_chunk + chunk * per_lane)), 0) * chunk, lanes)
+    def _tiers(self, slicing: Slicing, costs: ChunkCosts, cases: int) -> list[Tier]:
+        if not slicing.sliced:
+            return []
+        if self.chunk is None and self.max_share is None:
+            # A short arm is worth compiling once more, for a chunk that holds a fair share of the lanes.
+            is_short = sum(map(ir.code_size, slicing.sliced_eqns())) < _SHORT_ARM
+            return costs.tiers(costs.lanes * 5 // (4 * max(cases, 5)) if is_short else None)
+        chunk = min(self.chunk or costs.best_chunk(), costs.lanes)
+        most = costs.most_lanes(chunk) if self.max_share is None else int(min(self.max_share, 1) * costs.lanes)
+        return [Tier(chunk, most)] if most else []
 
 
-# Estimates are rough, and a whole arm uses more cores than a chunk does.
-_MARGIN = 0.6
+def _without_the_usual_arm(arms: list[Arm]) -> list[Arm]:
+    """Of two arms, one always has half the lanes. If both take long to compile, guess which.
 
-
-def _listing_time(lanes: int, machine: cost.Machine) -> float:
-    return 6 * machine.kernel + 200 * machine.element * lanes
+    It is the much cheaper one or, failing that, the one that reads more of each lane's state: the other
+    starts a lane afresh.
+    """
+    if any(sum(map(ir.code_size, arm.slicing.sliced_eqns())) < _LARGE_ARM for arm in arms):
+        return arms
+    dear = [arm for arm in arms if 4 * arm.time >= max(other.time for other in arms)]
+    return [min(dear, key=lambda arm: sum(ir.nbytes(var) for var, _ in arm.slicing.taken))]
 
 
 def _overhead(region: Region, lanes: int, machine: cost.Machine) -> float:
@@ -138,45 +137,27 @@ def _overhead(region: Region, lanes: int, machine: cost.Machine) -> float:
     return machine.branch + 4 * machine.element * lanes + machine.traffic([*region.unfused_inputs(), *results])
 
 
-def _selects_by_flags(graph: DependenceGraph, terms: Terms) -> Iterator[tuple[list[Choice], dict[int, Lanes]]]:
-    """The selects on each array of flags, latest first, with where each has its lanes."""
-    groups: dict[object, list[Choice]] = collections.defaultdict(list)
-    found: dict[int, Lanes] = {}
-    for node, eqn in enumerate(graph.eqns):
-        which = eqn.invars[0] if eqn.primitive.name == "select_n" else None
-        if not isinstance(which, ir.Var) or not ir.has_static_shape(eqn.outvars[0]) or not ir.size(eqn.outvars[0]):
-            continue
-        if ir.in_named_scope(eqn, ALL_LANES) or not all(isinstance(case, ir.Var) for case in eqn.invars[1:]):
-            continue
-        lanes = found[node] = find_lanes(which, graph, terms)
-        root, negated = terms[lanes.source].polarity()
-        count = len(eqn.invars) - 1
-        if lanes.axes and not root.uniform and count > 1 and not (count > 2 and (negated or lanes.negated)):
-            arms = (1, 0) if negated != lanes.negated else tuple(range(count))
-            needs = tuple((eqn.invars[1 + arm],) for arm in arms)
-            groups[root, lanes.shape, count].append(Choice(node, eqn, "select", lanes.source, terms, arms, needs))
-    for group in sorted(groups.values(), key=lambda group: -group[-1].node):
-        yield group, found
-
-
 def _report(compaction: Compaction, machine: cost.Machine, total: float, context: Context) -> None:
     region, lanes = compaction.region, math.prod(compaction.shape)
     eqn, selects = region.choices[0].eqn, plural(len(region.choices), "select")
     for arm in compaction.arms:
         sliced, whole = machine.total(arm.slicing.sliced_eqns()), machine.total(arm.slicing.whole_eqns())
-        if arm.most:
+        if arm.tiers:
+            chunks = " or ".join(str(tier.chunk) for tier in arm.tiers)
             context.applied(
                 eqn,
                 f"{selects} on {lanes} flags: {sliced / total:.0%} of the surrounding work runs only on flagged lanes,"
-                f" {arm.chunk} at a time, when up to {arm.most} are flagged",
+                f" {chunks} at a time, when up to {arm.tiers[-1].most} are flagged",
             )
         else:
             share = (sliced + whole) / total
-            context.applied(eqn, f"{selects} on {lanes} flags: skips {share:.0%} of the surrounding work when none is set")
+            context.applied(
+                eqn, f"{selects} on {lanes} flags: skips {share:.0%} of the surrounding work when none is set"
+            )
         mixer = _worst_mixer(arm.slicing, machine)
         if mixer and whole > 0.2 * sliced:
             context.missed(mixer, f"{mixer.primitive.name} mixes lanes here, so the arm runs on all {lanes} up to it")
-        elif not arm.most:
+        elif not arm.tiers:
             context.missed(eqn, f"gathering a lane costs as much as computing it, so the arm runs on all {lanes}")
 
 

@@ -20,19 +20,16 @@ import numpy as np
 from jax import lax
 
 from jaxpasses import ir
-from jaxpasses.analysis import cost, effects, families
+from jaxpasses.analysis import cost, effects
 from jaxpasses.analysis.axes import AxisTable
 from jaxpasses.analysis.dependence import DependenceGraph
-from jaxpasses.analysis.facts import Facts
-from jaxpasses.analysis.lanes import Lanes, find_lanes, guarded_value
 from jaxpasses.analysis.ranges import range_of_dtype
 from jaxpasses.analysis.terms import Terms
+from jaxpasses.analysis.writes import WRITES, SelectedWrites, match_selected_writes
 from jaxpasses.context import Context
 from jaxpasses.passes import _devices
 from jaxpasses.passes._base import Pass
 from jaxpasses.passes._lane_loop import spread
-
-_WRITES = families.SCATTERS | {"dynamic_update_slice"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,14 +51,17 @@ class NarrowSelects(Pass):
 
     def _narrow(self, jaxpr: ir.Jaxpr, context: Context) -> ir.Jaxpr:
         """Repeat, since a narrowed select is a write that an outer select may narrow again."""
-        while any(eqn.primitive.name in _WRITES for eqn in jaxpr.eqns):
+        while any(eqn.primitive.name in WRITES for eqn in jaxpr.eqns):
             graph, terms, builder = DependenceGraph(jaxpr), Terms(jaxpr), ir.Builder(jaxpr)
             for eqn in jaxpr.eqns:
-                found = _match(eqn, graph, terms) if eqn.primitive.name == "select_n" else None
+                found = match_selected_writes(eqn, graph, terms)
                 if found and self._accepts(found, graph, context):
-                    inputs = [found.lanes.source, found.buffer, *(a for w in found.writes for a in w.invars[1:])]
-                    builder.emit(eqn.outvars, inputs, found.build, eqn)
-                    context.applied(eqn, f"selects the {found.written} elements written, not all {ir.size(found.buffer)}")
+                    operands = [atom for write in found.writes for atom in write.eqn.invars[1:]]
+                    inputs = [found.lanes.source, found.buffer.var, *operands]
+                    builder.emit(eqn.outvars, inputs, functools.partial(_narrowed, found), eqn)
+                    context.applied(
+                        eqn, f"selects the {found.written} elements written, not all {ir.size(eqn.outvars[0])}"
+                    )
                 else:
                     builder.keep(eqn)
             if (narrowed := builder.finish()) is jaxpr:
@@ -69,14 +69,14 @@ class NarrowSelects(Pass):
             jaxpr = ir.drop_dead_code(narrowed)
         return jaxpr
 
-    def _accepts(self, found: _Narrowing, graph: DependenceGraph, context: Context) -> bool:
+    def _accepts(self, found: SelectedWrites, graph: DependenceGraph, context: Context) -> bool:
         machine, eqn = cost.machine(context.platform), found.select
         # As it stands, the buffer is copied for the write, and both are read to make a third.
-        saving = 3 * machine.traffic([found.buffer])
+        saving = 3 * machine.traffic(eqn.outvars)
         extra = len(found.writes) * machine.kernel + 40 * machine.element * found.written
-        if saving < self.min_gain * extra or self.min_gain * 2 * found.written > ir.size(found.buffer):
+        if saving < self.min_gain * extra or self.min_gain * 2 * found.written > ir.size(eqn.outvars[0]):
             return False
-        for var in (write.outvars[0] for write in found.writes):
+        for var in (write.eqn.outvars[0] for write in found.writes):
             if var in graph.results or len(graph.users[var]) > 1:
                 context.missed(eqn, "the written buffer is also used unselected, so it is copied and selected whole")
                 return False
@@ -114,7 +114,7 @@ def _is_vmapped_while(eqn: ir.Eqn) -> bool:
     if eqn.primitive.name != "while":
         return False
     test, body = (one.jaxpr for one in ir.bodies(eqn))
-    has_writes = any(step.primitive.name in _WRITES for step in body.eqns)
+    has_writes = any(step.primitive.name in WRITES for step in body.eqns)
     # The explicit loop runs its test once per trip, where JAX's runs it twice.
     return bool(ir.shape(test.outvars[0])) and has_writes and all(map(effects.is_pure, test.eqns))
 
@@ -132,95 +132,30 @@ def _explicit_while(eqn: ir.Eqn, step: ir.Jaxpr, values: ir.Values) -> list[Any]
     return lax.while_loop(lambda state: state[0].any(), body, with_flags(start))[1]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Narrowing:
-    """A select whose cases are all `buffer`, each after the writes in its chain."""
-
-    select: ir.Eqn
-    lanes: Lanes
-    buffer: ir.Atom
-    chains: Sequence[Sequence[ir.Eqn]]
-
-    @property
-    def writes(self) -> list[ir.Eqn]:
-        return [write for chain in self.chains for write in chain]
-
-    @property
-    def written(self) -> int:
-        return sum(ir.size(write.invars[_update_position(write)]) for write in self.writes)
-
-    def build(self, values: ir.Values) -> list[Any]:
-        buffer = values.read(self.buffer)
-        which = jnp.reshape(values[self.lanes.source], self.lanes.shape).astype(jnp.int32)
-        which = 1 - which if self.lanes.negated else jnp.clip(which, 0, len(self.chains) - 1)
-        for case, chain in enumerate(self.chains):
-            for write in chain:
-                with ir.located_at(write):
-                    buffer = _masked_write(write, [buffer, *values.read_all(write.invars[1:])], which == case, self.lanes)
-        return [buffer]
+def _narrowed(found: SelectedWrites, values: ir.Values) -> list[Any]:
+    lanes, buffer = found.lanes, lax.transpose(values[found.buffer.var], found.buffer.order)
+    which = jnp.reshape(values[lanes.source], lanes.shape).astype(jnp.int32)
+    which = 1 - which if lanes.negated else jnp.clip(which, 0, len(found.chains) - 1)
+    for case, chain in enumerate(found.chains):
+        for write in chain:
+            operands = [lax.transpose(buffer, np.argsort(write.order)), *values.read_all(write.eqn.invars[1:])]
+            axes = [write.order[axis] for axis in lanes.axes]
+            with ir.located_at(write.eqn):
+                buffer = _masked_write(write.eqn, write.update_position, operands, which == case, axes)
+            buffer = lax.transpose(buffer, write.order)
+    return [buffer]
 
 
-def _match(eqn: ir.Eqn, graph: DependenceGraph, terms: Terms) -> _Narrowing | None:
-    which, *cases = eqn.invars
-    if not isinstance(which, ir.Var) or not ir.has_static_shape(eqn.outvars[0]):
-        return None
-    if not any((source := graph.definition(case)) and source.primitive.name in _WRITES for case in cases):
-        return None
-    lanes = find_lanes(which, graph, terms)
-    histories = [_history(atom, case, lanes, graph, terms) for case, atom in enumerate(cases)]
-    for buffer in histories[0]:
-        if all(buffer in history for history in histories):
-            chains = [history[buffer] for history in histories]
-            return _Narrowing(eqn, lanes, buffer, chains) if any(chains) else None
-    return None
-
-
-def _history(atom: ir.Atom, case: int, lanes: Lanes, graph: DependenceGraph, terms: Terms) -> dict[ir.Var, list[ir.Eqn]]:
-    """Each earlier version of a buffer, latest first, with the writes made since."""
-    versions: dict[ir.Var, list[ir.Eqn]] = {}
-    writes: list[ir.Eqn] = []
-    while isinstance(atom, ir.Var) and len(writes) <= 32:
-        versions[atom] = writes
-        eqn = graph.definition(atom)
-        if eqn and _is_maskable(eqn):
-            atom, writes = eqn.invars[0], [eqn, *writes]
-        elif eqn and (value := guarded_value(eqn, graph)) is not None and _guards_case(eqn, case, lanes, graph, terms):
-            atom = value
-        else:
-            break
-    return versions
-
-
-def _is_maskable(eqn: ir.Eqn) -> bool:
-    name = eqn.primitive.name
-    if name == "scatter":
-        return eqn.params["update_jaxpr"] is None  # `.at[].apply` brings a function
-    return name == "dynamic_update_slice" or (name in _WRITES and not ir.has_dtype(eqn.invars[0], jnp.complexfloating))
-
-
-def _guards_case(guard: ir.Eqn, case: int, lanes: Lanes, graph: DependenceGraph, terms: Terms) -> bool:
-    """Whether a guard lets derivatives through wherever the select takes `case`."""
-    if not isinstance(guard.invars[0], ir.Var):
-        return False
-    own = find_lanes(guard.invars[0], graph, terms)
-    facts = Facts().assuming(terms[lanes.source], 1 - case if lanes.negated else case)
-    return own.axes == lanes.axes and facts.range_of(terms[own.source]).value == (not own.negated)
-
-
-def _update_position(write: ir.Eqn) -> int:
-    return 1 if write.primitive.name == "dynamic_update_slice" else 2
-
-
-def _masked_write(write: ir.Eqn, operands: list[Any], flags: jax.Array, lanes: Lanes) -> Any:
-    position, name = _update_position(write), write.primitive.name
+def _masked_write(write: ir.Eqn, position: int, operands: list[Any], flags: jax.Array, axes: Sequence[int]) -> Any:
+    name = write.primitive.name
     buffer, update = operands[0], jnp.asarray(operands[position])
     labels = AxisTable()[write].operands
-    names = [labels[0][axis] for axis in lanes.axes]
+    names = [labels[0][axis] for axis in axes]
     if None not in names:
         mask = spread(flags, update.shape, [labels[position].index(name) for name in names])
     else:
-        thin = [size if axis in lanes.axes else 1 for axis, size in enumerate(buffer.shape)]
-        mask = jnp.broadcast_to(_read_back(write, spread(flags, thin, lanes.axes), operands), update.shape)
+        thin = [size if axis in axes else 1 for axis, size in enumerate(buffer.shape)]
+        mask = jnp.broadcast_to(_read_back(write, spread(flags, thin, axes), operands), update.shape)
     if name in ("scatter", "dynamic_update_slice"):
         idle = _read_back(write, buffer, operands)
     else:
@@ -238,7 +173,9 @@ def _read_back(write: ir.Eqn, array: Any, operands: Sequence[Any]) -> Any:
     dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
     window = iter(jnp.shape(update)[axis] for axis in numbers.update_window_dims)
     sizes = [1 if axis in dropped else min(size, next(window)) for axis, size in enumerate(array.shape)]
-    shape = [ir.shape(write.invars[0])[a] if a in numbers.operand_batching_dims else n for a, n in enumerate(array.shape)]
+    shape = [
+        ir.shape(write.invars[0])[a] if a in numbers.operand_batching_dims else n for a, n in enumerate(array.shape)
+    ]
     gather = lax.GatherDimensionNumbers(
         numbers.update_window_dims,
         numbers.inserted_window_dims,

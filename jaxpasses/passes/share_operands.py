@@ -24,7 +24,8 @@ from jaxpasses import ir
 from jaxpasses.analysis import cost, effects, families
 from jaxpasses.analysis.axes import AxisTable, Signature, plan_slicing
 from jaxpasses.analysis.dependence import DependenceGraph
-from jaxpasses.analysis.lanes import guarded_value
+from jaxpasses.analysis.lanes import is_guard
+from jaxpasses.analysis.terms import Terms
 from jaxpasses.context import Context
 from jaxpasses.passes._base import Pass
 from jaxpasses.passes._dots import contract
@@ -44,13 +45,14 @@ class ShareOperands(Pass):
 
 
 def _remove_guards(jaxpr: ir.Jaxpr, context: Context) -> ir.Jaxpr:
-    graph, builder = DependenceGraph(jaxpr), ir.Builder(jaxpr)
+    if not any(eqn.primitive.name == "stop_gradient" for eqn in jaxpr.eqns):
+        return jaxpr
+    terms, builder = Terms(jaxpr), ir.Builder(jaxpr)
     for eqn in jaxpr.eqns:
-        value = guarded_value(eqn, graph)
-        if value is None or (context.differentiable and ir.has_dtype(value, jnp.inexact)):
-            builder.keep(eqn)
+        if is_guard(eqn, terms) and not (context.differentiable and ir.has_dtype(eqn.outvars[0], jnp.inexact)):
+            builder.alias(eqn.outvars[0], eqn.invars[-1], eqn)
         else:
-            builder.alias(eqn.outvars[0], value, eqn)
+            builder.keep(eqn)
     return builder.finish()
 
 
@@ -122,7 +124,11 @@ class _Sharing:
             if not copied or label is None:
                 continue
             count = signature.blocks[label]
-            if len(copied) == len(along) and name in _WORTH_DOING_ONCE and self.machine.seconds(eqn) > self.machine.branch:
+            if (
+                len(copied) == len(along)
+                and name in _WORTH_DOING_ONCE
+                and self.machine.seconds(eqn) > self.machine.branch
+            ):
                 return copied, count, functools.partial(self._once, eqn, label, count)
             if len(along) == 2 and name == "dot_general":
                 side = max(copied)
@@ -179,7 +185,7 @@ class _Sharing:
         for i, atom in enumerate(eqn.invars):
             for axis, count in self.copies[atom].items() if isinstance(atom, ir.Var) else ():
                 if count == ir.shape(atom)[axis] and (bodies := self._bodies_with_one_copy(eqn, i, axis)):
-                    return {i: axis}, count, lambda operands: ir.bind_with_bodies(eqn, operands, bodies)  # noqa: B023
+                    return {i: axis}, count, lambda operands: ir.bind_with_bodies(eqn, operands, bodies)
         return None
 
     def _bodies_with_one_copy(self, eqn: ir.Eqn, operand: int, axis: int) -> list[ir.Jaxpr] | None:
@@ -190,7 +196,7 @@ class _Sharing:
                 jaxprs.append(body.jaxpr)
                 continue
             inner_axis = axis - (len(ir.shape(eqn.invars[operand])) - len(ir.shape(var)))
-            if inner_axis < 0:
+            if inner_axis < 0 or not _may_gain(body.jaxpr, var):
                 return None
             spread = _broadcasting_inside(body.jaxpr, var, inner_axis)
             shared = _share(spread, trial)
@@ -219,7 +225,9 @@ def _dot(eqn: ir.Eqn, signature: Signature, side: int, axis: int, operands: list
 
 def _gather(eqn: ir.Eqn, axis: int, operands: list[Any]) -> list[Any]:
     numbers = eqn.params["dimension_numbers"]
-    batched = [pair for pair in zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims) if pair[0] != axis]
+    batched = [
+        pair for pair in zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims) if pair[0] != axis
+    ]
     numbers = numbers._replace(
         collapsed_slice_dims=tuple(sorted([*numbers.collapsed_slice_dims, axis])),
         operand_batching_dims=tuple(own for own, _ in batched),
@@ -236,6 +244,19 @@ def _broadcasting_inside(jaxpr: ir.Jaxpr, var: ir.Var, axis: int) -> ir.Jaxpr:
         return ir.evaluate(jaxpr, [jnp.broadcast_to(x, shape) if v is var else x for v, x in zip(jaxpr.invars, args)])
 
     return ir.trace(run, [one_copy if other is var else other.aval for other in jaxpr.invars])
+
+
+def _may_gain(jaxpr: ir.Jaxpr, var: ir.Var) -> bool:
+    """A quick test before the bodies are traced: does `var` go unused, or reach anything that could share it?"""
+    reached, used = {var}, False
+    for eqn in jaxpr.eqns:
+        if not reached.isdisjoint(ir.variables(eqn.invars)):
+            used = True
+            if eqn.primitive.name in families.FUSIBLE:
+                reached.update(eqn.outvars)
+            elif eqn.primitive.name in _WORTH_DOING_ONCE | {"gather"} or ir.bodies(eqn):
+                return True
+    return not used
 
 
 def _stores_a_broadcast(jaxpr: ir.Jaxpr, one_copy: ir.Var) -> bool:

@@ -102,7 +102,9 @@ class NestedAxes:
 
     def signature(self) -> Signature:
         eqn = self._eqn
-        inner = [{place: self._dimensions(i, place, rank) for place, rank in p.items()} for i, p in enumerate(self._places)]
+        inner = [
+            {place: self._dimensions(i, place, rank) for place, rank in p.items()} for i, p in enumerate(self._places)
+        ]
         mixers = {self._find(dimension): mixer for dimension, mixer in self._mixers.items()}
         places = [*self._operands, *self._results, *(dimensions for body in inner for dimensions in body.values())]
         apart = [*((dimensions, eqn) for dimensions in places), *self._apart]

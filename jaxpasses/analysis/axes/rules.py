@@ -44,7 +44,9 @@ def unknown(eqn: ir.Eqn, **_: Any) -> Labelling:
 
 def _leading(eqn: ir.Eqn, count: int) -> Labelling:
     """The first `count` dimensions are batch dimensions."""
-    operands, results = ([_all_but(_rank(a), range(count, _rank(a))) for a in side] for side in (eqn.invars, eqn.outvars))
+    operands, results = (
+        [_all_but(_rank(a), range(count, _rank(a))) for a in side] for side in (eqn.invars, eqn.outvars)
+    )
     return operands, results
 
 

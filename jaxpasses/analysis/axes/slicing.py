@@ -49,7 +49,9 @@ class Slicing:
         nodes = sorted({*self.whole, *(node for node, _ in self.sliced)})
         return ir.free_variables([self.graph.eqns[node] for node in nodes], [var for var, _ in self.taken])
 
-    def run(self, values: ir.Values, taken: Sequence[Any], scales: Sequence[Fraction]) -> Callable[[ir.Atom, Axes], Any]:
+    def run(
+        self, values: ir.Values, taken: Sequence[Any], scales: Sequence[Fraction]
+    ) -> Callable[[ir.Atom, Axes], Any]:
         """Replay the sliced nodes, given the `taken` parts. Returns a function that looks up any wanted part."""
         parts = dict(zip(self.taken, taken, strict=True))
 
@@ -128,7 +130,12 @@ class _Planner:
         needed_in_full = not self.in_full.isdisjoint(eqn.outvars)
         if not asked and not needed_in_full:
             return
-        names = {(i, axis): (signature.results[i][axis], j) for i, axes in asked for j, axis in enumerate(axes) if axis is not None}
+        names = {
+            (i, axis): (signature.results[i][axis], j)
+            for i, axes in asked
+            for j, axis in enumerate(axes)
+            if axis is not None
+        }
         cut = {name: j for name, j in names.values() if name is not None}
         agrees = all(_axes(signature.results[i], cut, len(self.counts)) == axes for i, axes in asked)
         if cut and agrees and not needed_in_full and self._can_cut(eqn, cut):
@@ -159,7 +166,9 @@ class _Planner:
 
     def results(self, node: int, cut: _Cut) -> list[Part]:
         eqn = self.graph.eqns[node]
-        return [(var, _axes(labels, cut, len(self.counts))) for var, labels in zip(eqn.outvars, self.table[eqn].results)]
+        return [
+            (var, _axes(labels, cut, len(self.counts))) for var, labels in zip(eqn.outvars, self.table[eqn].results)
+        ]
 
 
 def _axes(labels: Labels, cut: _Cut, count: int) -> Axes:

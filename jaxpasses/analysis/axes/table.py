@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import collections
-import dataclasses
-import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -51,7 +48,8 @@ class AxisTable:
         labels = signature.results[0] if side == "result" else signature.operands[0]
         # A gather's slices keep size 1 along its batch dimensions.
         sizes = [
-            size if size == 1 else new for size, new in zip(eqn.params[param], _scaled(eqn.params[param], labels, scales))
+            size if size == 1 else new
+            for size, new in zip(eqn.params[param], _scaled(eqn.params[param], labels, scales))
         ]
         return ir.bind(eqn, operands, **{param: tuple(sizes)})
 
@@ -65,7 +63,9 @@ class AxisTable:
                 own = self[eqn]
                 uses = [labels[eqn, i] for i in range(len(eqn.invars))]
                 pairs = zip([*own.operands, *own.results], [*uses, *(labels[var] for var in eqn.outvars)])
-                found = {a: scales[b] for mine, outer in pairs for a, b in zip(mine, outer) if a is not None and b in scales}
+                found = {
+                    a: scales[b] for mine, outer in pairs for a, b in zip(mine, outer) if a is not None and b in scales
+                }
                 if not found:
                     return None
                 operands = [_fit(values.read(atom), atom, use, scales) for atom, use in zip(eqn.invars, uses)]

@@ -1,0 +1,184 @@
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_agree, assert_close, count, find, line_of, mesh, names, normal, refusal, rewritten, tower
+from jax import lax
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxpasses import explain, ir, optimize, passes
+from jaxpasses.passes import CompactLanes
+
+COMPACT = CompactLanes(chunk=4, max_share=0.5)
+PIPELINE = [COMPACT if isinstance(one, CompactLanes) else one for one in passes.DEFAULT]
+LANES = 32
+BATCH = normal(0, LANES, 128)
+# None, one, either side of a chunk's edge, either side of the limit, and all.
+FLAGS = [np.random.default_rng(n).permutation(LANES) < n for n in (0, 1, 4, 5, 16, 17, LANES)]
+
+
+def chunk_loops(jaxpr):
+    return [eqn for eqn in find(jaxpr, "while") if ir.in_named_scope(eqn, "flagged_lanes")]
+
+
+def check(fun, *, loops=1):
+    """`fun(flags, x)` is compacted, and right for any share of flags."""
+    fast, plain = optimize(fun, passes=PIPELINE, verify=True), jax.jit(fun)
+    after = explain(fast)(FLAGS[0], BATCH).after
+    assert len(chunk_loops(after)) == loops
+    assert_close([fast(flags, BATCH) for flags in FLAGS], [plain(flags, BATCH) for flags in FLAGS])
+    return after
+
+
+def by_lane(flag, x):
+    return jnp.where(flag, tower(x), x * 0.5)
+
+
+SPELLINGS = {
+    "vmapped_where": jax.vmap(by_lane),
+    "vmapped_cond": jax.vmap(lambda flag, x: lax.cond(flag, tower, jnp.negative, x)),
+    "false_arm": jax.vmap(lambda flag, x: lax.cond(~flag, jnp.negative, tower, x)),
+    "by_hand": lambda flags, x: jnp.where(flags[:, None], tower(x), 0.0),
+    "negated_by_hand": lambda flags, x: jnp.where(~flags.reshape(-1, 1), x, tower(x)),
+    "lanes_last": lambda flags, x: jnp.where(flags, tower(x).T, x.T),
+    "lanes_in_the_middle": lambda flags, x: jax.vmap(by_lane, (0, 1), 1)(flags, jnp.stack([x, -x])),
+    "lanes_merged_with_rows": lambda flags, x: jnp.where(
+        flags[:, None], tower(jnp.tile(x, 2).reshape(-1, 128)).reshape(LANES, -1), 1.0
+    ),
+    "scalars": lambda flags, x: jnp.where(flags, tower(x).sum(1), 0),
+    "gate": lambda flags, x: x + flags[:, None] * tower(x),
+    "vmapped_gate": jax.vmap(lambda flag, x: (1 - flag) * x + flag * tower(x)),
+    "several_results": jax.vmap(lambda flag, x: (y := by_lane(flag, x), jnp.where(~flag, 0, tower(x).argmax()), y)),
+    "loops": jax.vmap(
+        lambda flag, x: jnp.where(flag, lax.while_loop(lambda y: y @ y > 0.1, lambda y: tower(y) / 2, x), x)
+    ),
+    "outer_flags_only": jax.vmap(lambda flag, x: jax.vmap(by_lane, (None, 0))(flag, jnp.stack([x, x + 1]))),
+    "nested_vmaps": lambda flags, x: jax.vmap(jax.vmap(by_lane))(flags.reshape(4, 8), x.reshape(4, 8, -1)),
+    "crossed_vmaps": lambda flags, x: jax.vmap(
+        jax.vmap(lambda flag, a, b: by_lane(flag, a + b), (0, None, 0)), (1, 0, None), 1
+    )(flags.reshape(8, 4), x[:4], x[:8]),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_runs_the_arm_on_chunks(name):
+    after = check(SPELLINGS[name])
+    assert "dot_general" not in names(after)
+    (loop,) = chunk_loops(after)
+    assert max(ir.size(dot.outvars[0]) for dot in find(loop.params["body_jaxpr"], "dot_general")) <= 4 * 256
+
+
+def test_vmap_outside_with_the_default_costs():
+    fast = jax.jit(jax.vmap(optimize(by_lane, verify=True)))
+    x = np.tile(BATCH, (8, 1))
+    assert "flagged_lanes" in fast.lower(x[:, 0] > 0, x).as_text(debug_info=True)
+    for limit in (-9, -2, -1, -0.3, 0.5, 9):
+        assert_close(fast(x[:, 0] < limit, x), jax.vmap(by_lane)(x[:, 0] < limit, x))
+
+
+def test_each_dear_arm_of_a_switch():
+    def fun(flags, x):
+        arms = [tower, jnp.negative, lambda x: tower(-x), jnp.abs]
+        return jax.vmap(lambda index, x: lax.switch(index, arms, x))(flags * (np.arange(LANES) % 6 - 1), x)
+
+    check(fun, loops=2)
+    check(jax.vmap(lambda flag, x: jnp.where(flag, tower(x), tower(x + 1))), loops=2)
+
+
+def test_selects_that_depend_on_each_other():
+    check(jax.vmap(lambda flag, x: by_lane(flag, by_lane(flag, x)[::-1])), loops=2)
+    check(lambda flags, x: jax.vmap(by_lane)(flags, jax.vmap(by_lane)(flags, x)[::-1]), loops=2)
+
+
+def test_random_streams_are_bit_identical():
+    def step(done, key, world):
+        key, fresh = jax.random.split(key)
+        new = jax.random.bits(fresh, (2000,)).at[jax.random.randint(fresh, (), 0, 2000)].set(0)
+        return jnp.where(done, jnp.sort(new)[:128], world), jnp.where(done, fresh, key)
+
+    check(lambda flags, x: jax.vmap(step)(flags, jax.random.split(jax.random.key(0), LANES), x.astype(jnp.uint32)))
+
+
+def test_where_lanes_mix_the_arm_is_skipped_only_when_none_is_flagged():
+    def fun(flags, x):
+        y = jnp.cumsum(tower(x), 0)
+        return jnp.where(flags[:, None], y, x)
+
+    assert "dot_general" not in names(check(fun, loops=0))
+    (missed,) = [remark for remark in explain(fun)(FLAGS[0], BATCH).remarks if not remark.applied]
+    assert "cumsum mixes lanes" in missed.message and missed.source == line_of(fun, "cumsum")
+
+
+def test_the_work_after_a_mix_is_still_compacted():
+    check(lambda flags, x: jnp.where(flags[:, None], tower(x - tower(x).mean(0) + jnp.arange(LANES)[:, None]), x))
+
+
+def test_a_second_run_changes_nothing():
+    after = rewritten(COMPACT, SPELLINGS["by_hand"], FLAGS[0], BATCH, differentiable=False)
+    refusal(COMPACT, lambda *args: ir.evaluate(after, args), FLAGS[0], BATCH, differentiable=False)
+
+
+def test_leaves_cheap_shared_and_per_element_selects():
+    default = CompactLanes()
+    refusal(default, lambda flags, x: jnp.where(flags[:, None], x * 2 + 1, x), FLAGS[0], BATCH)
+    refusal(default, lambda flags, x: (jnp.where(flags[:, None], y := tower(x), x), y), FLAGS[0], BATCH)
+    refusal(default, lambda x: jnp.where(x > 0, tower(x), x), BATCH)
+    refusal(default, SPELLINGS["by_hand"], FLAGS[0], BATCH, platform="gpu")
+    refusal(default, SPELLINGS["gate"], FLAGS[0], BATCH, strict=True)
+
+
+def test_a_callback_in_the_arm_still_sees_every_lane():
+    def fun(flags, x):
+        return jnp.where(flags[:, None], tower(jax.pure_callback(lambda x: np.roll(x, 1, 0), x, x)), x)
+
+    assert "pure_callback" in names(check(fun))
+
+
+@pytest.mark.parametrize("name", ["vmapped_where", "vmapped_cond", "nested_vmaps"])
+def test_derivatives(name):
+    fun = SPELLINGS[name]
+
+    def gradient(f):
+        return jax.jit(jax.grad(lambda flags, x: jnp.sin(f(flags, x)).sum(), 1))
+
+    alone = rewritten(COMPACT, fun, FLAGS[0], BATCH)
+    variants = gradient(optimize(fun)), optimize(gradient(fun), passes=PIPELINE, verify=True)
+    for variant in (*variants, gradient(lambda *args: ir.evaluate(alone, args)[0])):
+        assert_close([variant(flags, BATCH) for flags in FLAGS], [gradient(fun)(flags, BATCH) for flags in FLAGS])
+    assert_agree(COMPACT, fun, *((flags, BATCH) for flags in FLAGS))
+
+
+def collectives(compiled, *args):
+    return re.findall(
+        r" (all-reduce|all-gather|all-to-all|collective-permute)\(", compiled.lower(*args).compile().as_text()
+    )
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_refuses_on_several_devices(kind):
+    fun = SPELLINGS["by_hand"]
+    with jax.set_mesh(mesh(kind)):
+        args = jax.device_put((FLAGS[2], BATCH), NamedSharding(mesh(kind), P("i")))
+        fast = optimize(fun, passes=PIPELINE, verify=True)
+        assert "would add communication" in str(explain(fast)(*args))
+        assert not collectives(fast, *args)
+        assert_close(fast(*args), jax.jit(fun)(*args))
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize("name", ["vmapped_where", "by_hand", "loops"])
+def test_compacts_each_shard(name, check_vma):
+    two = mesh(shape=(2,))
+    fun = jax.shard_map(SPELLINGS[name], mesh=two, in_specs=P("i"), out_specs=P("i"), check_vma=check_vma)
+    assert count(check(fun), "shard_map") == 1
+    assert not collectives(optimize(fun, passes=PIPELINE), FLAGS[2], BATCH)
+
+
+def test_rejects_wrong_options():
+    with pytest.raises(ValueError, match="chunk must be a whole number"):
+        CompactLanes(chunk=0)
+    with pytest.raises(ValueError, match="max_share must be a number"):
+        CompactLanes(max_share="half")

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterator
 from typing import Literal
 
 from jaxpasses import ir
+from jaxpasses.analysis import families
 from jaxpasses.analysis.choices import Choice
 from jaxpasses.analysis.dependence import DependenceGraph
 from jaxpasses.analysis.terms import Terms
@@ -76,10 +77,11 @@ def find_lanes(predicate: ir.Var, graph: DependenceGraph, terms: Terms) -> Lanes
         name, operands = eqn.primitive.name, list(ir.variables(eqn.invars))
         mine = dict(zip(_wide_axes(var), axes))
         root = terms[var].polarity()[0]
-        same = [other for other in operands if terms[other].polarity()[0] is root and ir.shape(other) == ir.shape(var)]
-        if same and name != "pvary":
+        same = [x for x in operands if terms[x].polarity()[0] is root and len(ir.shape(x)) == len(ir.shape(var))]
+        if same and name in families.ELEMENTWISE and name != "pvary":
             negated ^= terms[same[0]] is not terms[var]
             var = same[0]
+            axes = [mine[axis] for axis in _wide_axes(var)]
         elif operands and name == "broadcast_in_dim":
             var = operands[0]
             axes = [mine[eqn.params["broadcast_dimensions"][axis]] for axis in _wide_axes(var)]

@@ -74,7 +74,9 @@ def _is_written(atom: ir.Atom, graph: DependenceGraph) -> bool:
     return eqn is not None and eqn.primitive.name in WRITES
 
 
-def _history(atom: ir.Atom, case: int, lanes: Lanes, graph: DependenceGraph, terms: Terms) -> dict[Version, list[Write]]:
+def _history(
+    atom: ir.Atom, case: int, lanes: Lanes, graph: DependenceGraph, terms: Terms
+) -> dict[Version, list[Write]]:
     """Each earlier version of a buffer, latest first, with the writes made since."""
     versions: dict[Version, list[Write]] = {}
     writes: list[Write] = []

@@ -59,11 +59,14 @@ class Scope:
     parent: str = ""
     # How often it runs for each run of the program, if every branch is taken.
     runs: int = 1
+    # The named scopes around it.
+    names: frozenset[str] = frozenset()
 
     def enter(self, body: Body) -> Scope:
         name = body.parent.primitive.name
         invariant = frozenset(body.fixed) if name in ("scan", "while") else None
-        return Scope(invariant, self.branch_depth + (name == "cond"), name, self.runs * trip_count(body.parent))
+        runs, names = self.runs * trip_count(body.parent), self.names.union(read.named_scopes(body.parent))
+        return Scope(invariant, self.branch_depth + (name == "cond"), name, runs, names)
 
 
 def trip_count(eqn: Eqn) -> int:

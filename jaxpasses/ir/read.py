@@ -163,5 +163,10 @@ def short_source(eqn: Eqn) -> str:
     return os.path.basename(source(eqn))
 
 
+def named_scopes(eqn: Eqn) -> list[str]:
+    """The named scopes around an equation, within its own jaxpr."""
+    return [entry.name for entry in eqn.source_info.name_stack.stack]
+
+
 def in_named_scope(eqn: Eqn, name: str) -> bool:
-    return any(entry.name == name for entry in eqn.source_info.name_stack.stack)
+    return name in named_scopes(eqn)

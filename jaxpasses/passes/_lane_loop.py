@@ -19,9 +19,7 @@ from jaxpasses.analysis.choices import Choice
 from jaxpasses.analysis.compaction import Tier
 from jaxpasses.analysis.lanes import Lanes
 from jaxpasses.analysis.regions import Region, expansion
-
-# Named scopes, for profiles. The first also marks selects that have been dealt with.
-ALL_LANES, FLAGGED_LANES = "all_lanes", "flagged_lanes"
+from jaxpasses.passes._scopes import ALL_LANES, FLAGGED_LANES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +30,10 @@ class Arm:
     time: float
     slicing: Slicing
     tiers: Sequence[Tier]
+
+    @property
+    def code_size(self) -> int:
+        return sum(map(ir.code_size, self.slicing.sliced_eqns()))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -23,12 +23,24 @@ from jaxpasses.analysis.terms import Terms
 from jaxpasses.context import Context
 from jaxpasses.passes import _branching, _devices
 from jaxpasses.passes._base import Pass, plural
-from jaxpasses.passes._lane_loop import ALL_LANES, Arm, Compaction
+from jaxpasses.passes._lane_loop import Arm, Compaction
+from jaxpasses.passes._scopes import ALL_LANES, FLAGGED_LANES
 
-# A compacted arm is compiled twice. So it must be a fair share of the program, and nests only so deep.
+# A compacted arm is compiled again. So it must be a fair share of the program's time, and all such arms
+# together may add only so much to its code.
 _LEAST_SHARE = 0.05
+_MOST_GROWTH, _FREE_GROWTH = 0.5, 400
 _MAX_DEPTH = 4
 _SHORT_ARM, _LARGE_ARM = 100, 500  # equations
+
+
+@dataclasses.dataclass
+class _Program:
+    """What one run of the pass shares between bodies."""
+
+    table: AxisTable
+    least_time: float
+    spare_code: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,15 +64,16 @@ class CompactLanes(Pass):
 
     def rewrite(self, jaxpr: ir.Jaxpr, context: Context) -> ir.Jaxpr:
         least = _LEAST_SHARE * cost.machine(context.platform).longest(jaxpr.eqns) if self.min_gain else 0.0
-        return ir.rewrite_everywhere(jaxpr, functools.partial(self._rewrite_body, context, AxisTable(), least))
+        added = sum(ir.code_size(eqn) for eqn in ir.walk(jaxpr) if ir.in_named_scope(eqn, FLAGGED_LANES))
+        written = sum(map(ir.code_size, jaxpr.eqns)) - added
+        program = _Program(AxisTable(), least, max(_FREE_GROWTH, _MOST_GROWTH * written) - added)
+        return ir.rewrite_everywhere(jaxpr, functools.partial(self._rewrite_body, context, program))
 
-    def _rewrite_body(
-        self, context: Context, table: AxisTable, least: float, jaxpr: ir.Jaxpr, scope: ir.Scope
-    ) -> ir.Jaxpr:
-        machine = cost.machine(context.platform)
-        total, least = machine.total(jaxpr.eqns), least / max(scope.runs, 1)
+    def _rewrite_body(self, context: Context, program: _Program, jaxpr: ir.Jaxpr, scope: ir.Scope) -> ir.Jaxpr:
+        machine, table = cost.machine(context.platform), program.table
+        total, least = machine.total(jaxpr.eqns), program.least_time / max(scope.runs, 1)
         has_masks = any(eqn.primitive.name in ("select_n", "mul") and ir.size(eqn.outvars[0]) > 1 for eqn in jaxpr.eqns)
-        if not has_masks or total < least or scope.branch_depth >= _MAX_DEPTH:
+        if not has_masks or total < least or scope.branch_depth >= _MAX_DEPTH or FLAGGED_LANES in scope.names:
             return jaxpr
         graph = DependenceGraph(jaxpr, differentiable=context.differentiable)
         fixed = _branching.hoisted_nodes(graph, scope)
@@ -70,6 +83,10 @@ class CompactLanes(Pass):
             allowed = [c for c in allowed if not (context.strict and c.drops_nan)]
             for region in independent_regions(graph, allowed, fixed):
                 if fixed.isdisjoint(region.nodes) and (arms := self._arms(region, lanes, table, least, context)):
+                    if program.spare_code <= 0:
+                        context.missed(region.choices[0].eqn, "other compacted arms have used up the compile time")
+                        continue
+                    program.spare_code -= sum(arm.code_size * len(arm.tiers) for arm in arms)
                     compactions[tuple(region.nodes)] = Compaction(region, lanes, arms, context.differentiable)
                     fixed.update(region.nodes)
         steps = graph.schedule(compactions) if compactions else []
@@ -126,7 +143,7 @@ def _without_the_usual_arm(arms: list[Arm]) -> list[Arm]:
     It is the much cheaper one or, failing that, the one that reads more of each lane's state: the other
     starts a lane afresh.
     """
-    if any(sum(map(ir.code_size, arm.slicing.sliced_eqns())) < _LARGE_ARM for arm in arms):
+    if any(arm.code_size < _LARGE_ARM for arm in arms):
         return arms
     dear = [arm for arm in arms if 4 * arm.time >= max(other.time for other in arms)]
     return [min(dear, key=lambda arm: sum(ir.nbytes(var) for var, _ in arm.slicing.taken))]

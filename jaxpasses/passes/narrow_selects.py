@@ -100,11 +100,12 @@ class NarrowSelects(Pass):
 
         def step(active: jax.Array, *args: Any) -> list[Any]:
             old, new = args[len(args) - len(body.outvars) :], ir.evaluate(body, args)
-            masks = [spread(active, jnp.shape(value), range(active.ndim)) for value in old]
-            picked = [lax.select(*operands) for operands in zip(masks, new, old)]
+            with ir.located_at(eqn):
+                masks = [spread(active, jnp.shape(value), range(active.ndim)) for value in old]
+                picked = [lax.select(*operands) for operands in zip(masks, new, old)]
             return [ir.with_weak_type(value, jax.typeof(like).weak_type) for value, like in zip(picked, old)]
 
-        with ir.located_at(eqn):
+        with eqn.ctx.manager:
             explicit = ir.trace(step, [*test.out_avals, *body.in_avals])
         narrowed = self._narrow(explicit, context)
         return None if narrowed is explicit else narrowed

@@ -1,0 +1,5 @@
+"""The named scopes around code that passes add. They show in profiles, and mark what is already done."""
+
+ALL_LANES = "all_lanes"
+FLAGGED_LANES = "flagged_lanes"
+ATTENTION_WINDOW = "attention_window"

@@ -88,7 +88,7 @@ def _recognize(node: int, gate: Gate | None, graph: DependenceGraph, terms: Term
     if which.range.value is not None or len(needs) < 2 or (negated and len(needs) > 2):
         return None
     selector = _source(operand, graph, terms)
-    if not isinstance(selector, ir.Var) or not ir.size(selector) or any(ir.aval(selector).sharding.spec):
+    if not isinstance(selector, ir.Var) or not ir.size(selector) or not ir.is_unsharded(selector):
         return None
     arms = (1, 0) if negated else tuple(range(len(needs)))
     return Choice(node, eqn, kind, selector, terms, arms, tuple(tuple(needs[k]) for k in arms))

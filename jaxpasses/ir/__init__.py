@@ -5,10 +5,13 @@ from jaxpasses.ir.bodies import (
     Scope,
     bind_with_bodies,
     bodies,
+    carries,
     is_branch,
     rewrite_bodies,
     rewrite_everywhere,
     scan_counts,
+    scan_like,
+    scan_operands,
     trip_count,
     while_operands,
 )
@@ -23,6 +26,7 @@ from jaxpasses.ir.build import (
     trace,
     with_derivative_of,
     with_weak_type,
+    without_constants,
 )
 from jaxpasses.ir.check import check_same_type, check_well_formed
 from jaxpasses.ir.deferred import absorb_deferred_calls, deferring, nested_deferred_calls, open_deferred_call
@@ -45,6 +49,7 @@ from jaxpasses.ir.read import (
     is_array,
     is_dropped,
     is_ref,
+    is_unsharded,
     nbytes,
     nested_jaxprs,
     operation_key,
@@ -57,4 +62,5 @@ from jaxpasses.ir.read import (
     variables,
     varying_axes,
     walk,
+    with_shape,
 )

@@ -30,17 +30,23 @@ _BODY_PARAMS = {
 
 @dataclasses.dataclass(frozen=True)
 class Body:
-    """A nested jaxpr.
-
-    Attributes:
-        readers: By the position of each operand of `parent` that is not carried, the input that gets it,
-            or gets its slices or shards.
-    """
+    """A nested jaxpr. `sources` gives, for each of its inputs, the position of the operand that feeds it."""
 
     parent: Eqn
     index: int
     jaxpr: Jaxpr
-    readers: dict[int, Var]
+    sources: Sequence[int]
+
+    @property
+    def gives_results(self) -> bool:
+        """False for the test of a while loop."""
+        return self.parent.primitive.name != "while" or self.index == 1
+
+    @property
+    def readers(self) -> dict[int, Var]:
+        """By the position of each operand that is not carried, the input that gets it, or its slices or shards."""
+        carried = carries(self.parent)
+        return {position: var for position, var in zip(self.sources, self.jaxpr.invars) if position not in carried}
 
     @property
     def fixed(self) -> dict[Var, Atom]:
@@ -98,22 +104,41 @@ def while_operands(eqn: Eqn, operands: Sequence[Any]) -> tuple[list[Any], list[A
     return list(operands[:test]), list(operands[test : test + body]), list(operands[test + body :])
 
 
+def scan_operands(eqn: Eqn, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+    """Split a scan's operands into constants, carries and stacked inputs."""
+    consts, carried = scan_counts(eqn)
+    return list(operands[:consts]), list(operands[consts : consts + carried]), list(operands[consts + carried :])
+
+
+def scan_like(eqn: Eqn, step: Callable[..., Any], start: Any, xs: Any) -> tuple[Any, Any]:
+    """A scan with the length, direction and unrolling of `eqn`."""
+    return jax.lax.scan(step, start, xs, **{key: eqn.params[key] for key in ("length", "reverse", "unroll")})
+
+
+def carries(eqn: Eqn) -> dict[int, int]:
+    """By the position of each operand that a loop carries, the position of the result that it becomes."""
+    name, positions = eqn.primitive.name, range(len(eqn.invars))
+    carried = (
+        while_operands(eqn, positions)[2]
+        if name == "while"
+        else scan_operands(eqn, positions)[1]
+        if name == "scan"
+        else []
+    )
+    return {position: result for result, position in enumerate(carried)}
+
+
 def bodies(eqn: Eqn) -> list[Body]:
     name = eqn.primitive.name
     if name not in _BODY_PARAMS:
         return []
     jaxprs = eqn.params["branches"] if name == "cond" else [eqn.params[key] for key in _BODY_PARAMS[name]]
-    positions: list[int | None] = list(range(len(eqn.invars)))
+    positions = list(range(len(eqn.invars)))
     sources = [positions[name == "cond" :]] * len(jaxprs)
     if name == "while":
-        sources = list(while_operands(eqn, positions)[:2])
-    elif name == "scan":
-        consts, carries = scan_counts(eqn)
-        sources[0][consts : consts + carries] = [None] * carries
-    return [
-        Body(eqn, index, _closed(jaxpr), {i: var for i, var in zip(source, jaxpr.invars) if i is not None})
-        for index, (jaxpr, source) in enumerate(zip(jaxprs, sources))
-    ]
+        test, body, carried = while_operands(eqn, positions)
+        sources = [test + carried, body + carried]
+    return [Body(eqn, index, _closed(jaxpr), source) for index, (jaxpr, source) in enumerate(zip(jaxprs, sources))]
 
 
 def _closed(jaxpr: Any) -> Jaxpr:

@@ -74,6 +74,19 @@ def has_static_shape(atom: Atom) -> bool:
     return all(isinstance(size, int) for size in shape(atom))
 
 
+def is_unsharded(atom: Atom) -> bool:
+    """Whether an array's type ties none of its axes to a mesh."""
+    return is_array(atom) and not any(aval(atom).sharding.spec)
+
+
+def with_shape(atom: Atom, sizes: Sequence[int]) -> Any:
+    """The type of an unsharded value, with another shape."""
+    if tuple(sizes) == shape(atom):
+        return atom.aval
+    sharding = aval(atom).sharding.update(spec=jax.sharding.PartitionSpec())
+    return aval(atom).update(shape=tuple(sizes), sharding=sharding)
+
+
 def varying_axes(atom: Atom) -> frozenset[Any]:
     """The axes of an enclosing shard_map along which a value is typed as differing between devices."""
     return aval(atom).manual_axis_type.varying if is_array(atom) else frozenset()

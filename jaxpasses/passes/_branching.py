@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -27,25 +27,35 @@ def hoisted_nodes(graph: DependenceGraph, scope: ir.Scope) -> set[int]:
     return {node for node in invariant if graph.eqns[node].primitive.name not in families.VIEWS}
 
 
+def replace_groups(
+    jaxpr: ir.Jaxpr, graph: DependenceGraph, emitters: Mapping[tuple[int, ...], Callable[[ir.Builder], None]]
+) -> ir.Jaxpr:
+    """Let each emitter stand in for its sorted group of nodes. A group that would make a cycle stays as it is."""
+    steps = graph.schedule(emitters) if emitters else []
+    if emitters.keys().isdisjoint(steps):
+        return jaxpr
+    builder = ir.Builder(jaxpr)
+    for step in steps:
+        if step in emitters:
+            emitters[step](builder)
+        else:
+            builder.keep(graph.eqns[step[0]])
+    return builder.finish()
+
+
 def carry_out(jaxpr: ir.Jaxpr, graph: DependenceGraph, plans: Sequence[Plan]) -> tuple[ir.Jaxpr, list[Plan]]:
     """Replace each region of some disjoint plans with a branch. Also returns the plans that made no cycle."""
     while plans:
         regions = {tuple(region.nodes): region for plan in plans for region in plan.regions}
-        steps = graph.schedule(regions)
-        broken = regions.keys() - steps
+        broken = regions.keys() - graph.schedule(regions)
         if not broken:
-            builder = ir.Builder(jaxpr)
-            for step in steps:
-                if step in regions:
-                    _emit(builder, regions[step])
-                else:
-                    builder.keep(graph.eqns[step[0]])
-            return builder.finish(), list(plans)
+            emitters = {nodes: functools.partial(_emit, region) for nodes, region in regions.items()}
+            return replace_groups(jaxpr, graph, emitters), list(plans)
         plans = [plan for plan in plans if broken.isdisjoint(tuple(region.nodes) for region in plan.regions)]
     return jaxpr, []
 
 
-def _emit(builder: ir.Builder, region: Region) -> None:
+def _emit(region: Region, builder: ir.Builder) -> None:
     graph, first = region.graph, region.choices[0]
     choices = {choice.eqn: choice for choice in region.choices}
     repeated = {node for var in ir.free_variables(region.eqns()) for node in expansion(var, graph)}

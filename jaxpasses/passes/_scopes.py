@@ -3,3 +3,4 @@
 ALL_LANES = "all_lanes"
 FLAGGED_LANES = "flagged_lanes"
 ATTENTION_WINDOW = "attention_window"
+KV_CACHE = "kv_cache"

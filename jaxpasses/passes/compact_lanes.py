@@ -24,7 +24,7 @@ from jaxpasses.context import Context
 from jaxpasses.passes import _branching, _devices
 from jaxpasses.passes._base import Pass, plural
 from jaxpasses.passes._lane_loop import Arm, Compaction
-from jaxpasses.passes._scopes import ALL_LANES, FLAGGED_LANES
+from jaxpasses.passes._scopes import ALL_LANES, ATTENTION_WINDOW, FLAGGED_LANES
 
 # A compacted arm is compiled again. So it must be a fair share of the program's time, and all such arms
 # together may add only so much to its code.
@@ -73,11 +73,12 @@ class CompactLanes(Pass):
         machine, table = cost.machine(context.platform), program.table
         total, least = machine.total(jaxpr.eqns), program.least_time / max(scope.runs, 1)
         has_masks = any(eqn.primitive.name in ("select_n", "mul") and ir.size(eqn.outvars[0]) > 1 for eqn in jaxpr.eqns)
-        if not has_masks or total < least or scope.branch_depth >= _MAX_DEPTH or FLAGGED_LANES in scope.names:
+        is_narrow = FLAGGED_LANES in scope.names or ATTENTION_WINDOW in scope.names
+        if not has_masks or is_narrow or total < least or scope.branch_depth >= _MAX_DEPTH:
             return jaxpr
         graph = DependenceGraph(jaxpr, differentiable=context.differentiable)
         fixed = _branching.hoisted_nodes(graph, scope)
-        compactions: dict[tuple[int, ...], Compaction] = {}
+        emitters = {}
         for group, lanes in choices_by_flags(graph, Terms(jaxpr)):
             allowed = [c for c in group if c.node not in fixed and not ir.in_named_scope(c.eqn, ALL_LANES)]
             allowed = [c for c in allowed if not (context.strict and c.drops_nan)]
@@ -87,19 +88,10 @@ class CompactLanes(Pass):
                         context.missed(region.choices[0].eqn, "other compacted arms have used up the compile time")
                         continue
                     program.spare_code -= sum(arm.code_size * len(arm.tiers) for arm in arms)
-                    compactions[tuple(region.nodes)] = Compaction(region, lanes, arms, context.differentiable)
+                    compaction = Compaction(region, lanes, arms, context.differentiable)
+                    emitters[tuple(region.nodes)] = functools.partial(_emit, compaction, total, context)
                     fixed.update(region.nodes)
-        steps = graph.schedule(compactions) if compactions else []
-        if compactions.keys().isdisjoint(steps):
-            return jaxpr
-        builder = ir.Builder(jaxpr)
-        for step in steps:
-            if step in compactions:
-                compactions[step].emit(builder)
-                _report(compactions[step], machine, total, context)
-            else:
-                builder.keep(graph.eqns[step[0]])
-        return builder.finish()
+        return _branching.replace_groups(jaxpr, graph, emitters)
 
     def _arms(
         self, region: Region, lanes: dict[int, Lanes], table: AxisTable, least: float, context: Context
@@ -154,7 +146,9 @@ def _overhead(region: Region, lanes: int, machine: cost.Machine) -> float:
     return machine.branch + 4 * machine.element * lanes + machine.traffic([*region.unfused_inputs(), *results])
 
 
-def _report(compaction: Compaction, machine: cost.Machine, total: float, context: Context) -> None:
+def _emit(compaction: Compaction, total: float, context: Context, builder: ir.Builder) -> None:
+    compaction.emit(builder)
+    machine = cost.machine(context.platform)
     region, lanes = compaction.region, math.prod(compaction.shape)
     eqn, selects = region.choices[0].eqn, plural(len(region.choices), "select")
     for arm in compaction.arms:

@@ -24,6 +24,7 @@ from jaxpasses.context import Context
 from jaxpasses.passes import _branching, _devices
 from jaxpasses.passes._base import Pass, plural
 from jaxpasses.passes._lift_results import lift_common_results
+from jaxpasses.passes._scopes import ATTENTION_WINDOW
 from jaxpasses.passes._unswitch import unswitch_loops
 
 
@@ -75,7 +76,7 @@ class MergeConds(Pass):
         if len(members) < len(allowed):
             plans = plan_regions(graph, members, fixed, self.max_copies)
         regions = [region for plan in plans for region in plan.regions if _conds(region.choices)]
-        if len(regions) > 1:
+        if len(regions) > 1 and not ir.in_named_scope(conds[0].eqn, ATTENTION_WINDOW):
             _explain_split(graph, regions, context)
         return [plan for plan in plans if _conds(plan.choices) and _pays(plan, machine)]
 

@@ -1,0 +1,174 @@
+"""Find KV caches: buffers that a loop writes at a moving index and reads with products."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Iterator, Mapping
+
+import jax
+
+from jaxpasses import ir
+from jaxpasses.analysis import families
+from jaxpasses.analysis.axes import AxisTable, moved_block
+from jaxpasses.analysis.terms import Terms
+from jaxpasses.analysis.writes import WRITES
+
+# A value's axes, in the order in which they are stored.
+Order = tuple[int, ...]
+
+# The result has the first operand's axes, in their places.
+SAME_AXES = WRITES | {"concatenate", "dynamic_slice", "pad", "slice"}
+REGROUPING = frozenset({"broadcast_in_dim", "gather", "reshape", "squeeze", "transpose"})
+NESTING = frozenset({"cond", "jit", "remat2", "scan", "while"})
+
+
+@dataclasses.dataclass(frozen=True)
+class Cache:
+    """The buffer that `write` writes.
+
+    Attributes:
+        sequence, feature: The axis of the positions, and the one within each head.
+        layer_size: How many of its elements one product reads, when it reads all positions.
+        reads: How many times over the program reads it.
+    """
+
+    write: ir.Eqn
+    sequence: int
+    feature: int
+    layer_size: int
+    reads: float
+
+    @property
+    def var(self) -> ir.Var:
+        return self.write.outvars[0]
+
+
+class BufferGraph:
+    """Links the values that are one buffer at different times or in different views, across all bodies."""
+
+    def __init__(self, jaxpr: ir.Jaxpr) -> None:
+        self._table = AxisTable()
+        self._links: dict[ir.Var, list[tuple[ir.Var, Mapping[int, int]]]] = collections.defaultdict(list)
+        self._dots: dict[ir.Var, list[ir.Eqn]] = collections.defaultdict(list)
+        self._writes: list[tuple[ir.Eqn, list[int], int]] = []
+        self._read(jaxpr, ir.Scope())
+
+    def caches(self) -> Iterator[Cache]:
+        """One for each write, so a buffer that is written twice comes twice."""
+        for write, moving, runs in self._writes:
+            if cache := self._first_product(write, moving, runs):
+                yield cache
+
+    def follow(self, start: ir.Var, order: Order) -> dict[ir.Var, Order]:
+        """The order of each value that can be stored as `start` is."""
+        orders, queue = {start: order}, [start]
+        for var in queue:
+            for other, axes in self._links[var]:
+                if other not in orders and (moved := _carry_over(orders[var], var, other, axes)) is not None:
+                    orders[other] = moved
+                    queue.append(other)
+        return orders
+
+    def _link(self, a: ir.Atom, b: ir.Atom, axes: Mapping[int, int] | None = None, *, both_ways: bool = True) -> None:
+        if isinstance(a, ir.Var) and isinstance(b, ir.Var) and ir.is_array(a) and ir.shape(a) and ir.shape(b):
+            # A scan's body lacks the leading axis.
+            offset = len(ir.shape(b)) - len(ir.shape(a))
+            if axes is None:
+                axes = {axis: axis + offset for axis in range(max(-offset, 0), len(ir.shape(a)))}
+            self._links[a].append((b, axes))
+            if both_ways:
+                self._links[b].append((a, {to: axis for axis, to in axes.items()}))
+
+    def _read(self, jaxpr: ir.Jaxpr, scope: ir.Scope) -> None:
+        terms, in_loop = Terms(jaxpr), scope.runs > 1
+        for eqn in jaxpr.eqns:
+            name = eqn.primitive.name
+            if name in SAME_AXES or name in families.ELEMENTWISE:
+                (result,) = eqn.outvars
+                is_wide = name == "concatenate" or name in families.ELEMENTWISE
+                for atom in eqn.invars if is_wide else eqn.invars[:1]:
+                    if name in SAME_AXES or ir.shape(atom) == ir.shape(result):
+                        is_source = name in WRITES or (in_loop and 2 * ir.size(atom) >= ir.size(result))
+                        self._link(atom, result, both_ways=is_source)
+                if name in WRITES and in_loop:
+                    self._writes.append((eqn, _moving_axes(eqn, terms), scope.runs))
+            elif name in REGROUPING:
+                source, (labels, *_), (result_labels,) = (
+                    eqn.invars[0],
+                    self._table[eqn].operands,
+                    self._table[eqn].results,
+                )
+                axes = {
+                    axis: result_labels.index(x)
+                    for axis, x in enumerate(labels)
+                    if x is not None and x in result_labels
+                }
+                grows = ir.size(eqn.outvars[0]) > ir.size(source) and name == "broadcast_in_dim"
+                self._link(source, eqn.outvars[0], axes, both_ways=in_loop and not grows)
+            elif name == "dot_general":
+                for var in ir.variables(eqn.invars):
+                    self._dots[var].append(eqn)
+            elif can_enter(eqn):
+                self._enter(eqn, scope)
+
+    def _enter(self, eqn: ir.Eqn, scope: ir.Scope) -> None:
+        for position, carry in ir.carries(eqn).items():
+            self._link(eqn.invars[position], eqn.outvars[carry])
+        for body in ir.bodies(eqn):
+            for position, var in zip(body.sources, body.jaxpr.invars):
+                self._link(eqn.invars[position], var)
+            for result, var in zip(body.jaxpr.outvars if body.gives_results else (), eqn.outvars):
+                self._link(result, var)
+            self._read(body.jaxpr, scope.enter(body))
+
+    def _first_product(self, write: ir.Eqn, moving: list[int], runs: int) -> Cache | None:
+        start, shape = write.outvars[0], ir.shape(write.outvars[0])
+        origins, queue = {start: {axis: axis for axis in range(len(shape)) if shape[axis] != 1}}, [start]
+        for var in queue:
+            for dot in self._dots[var]:
+                batch = dot.params["dimension_numbers"][1][dot.invars.index(var)]
+                roles = [origin for axis, origin in origins[var].items() if axis not in batch]
+                sequence = [axis for axis in roles if axis in moving]
+                feature = [axis for axis in roles if axis not in moving]
+                if len(sequence) == len(feature) == 1:
+                    layer = ir.count(shape[origin] for origin in origins[var].values())
+                    return Cache(write, sequence[0], feature[0], layer, runs * layer / ir.size(start))
+            for other, axes in self._links[var]:
+                if other not in origins:
+                    kept = {axes[a]: origin for a, origin in origins[var].items() if a in axes}
+                    origins[other] = {axis: origin for axis, origin in kept.items() if ir.shape(other)[axis] != 1}
+                    queue.append(other)
+        return None
+
+
+def can_enter(eqn: ir.Eqn) -> bool:
+    """Whether the bodies of `eqn` can take a buffer in another order. A jit's shardings name the old axes."""
+    shardings = [*eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ())]
+    return eqn.primitive.name in NESTING and not any(isinstance(one, jax.sharding.Sharding) for one in shardings)
+
+
+def _moving_axes(write: ir.Eqn, terms: Terms) -> list[int]:
+    if write.primitive.name != "dynamic_update_slice":
+        indexed = write.params["dimension_numbers"].scatter_dims_to_operand_dims
+        return list(indexed) if terms[write.invars[1]].range.value is None else []
+    buffer, update, *starts = write.invars
+    sizes = zip(ir.shape(buffer), ir.shape(update), starts)
+    return [
+        axis for axis, (whole, part, start) in enumerate(sizes) if part != whole and terms[start].range.value is None
+    ]
+
+
+def _carry_over(order: Order, source: ir.Var, target: ir.Var, axes: Mapping[int, int]) -> Order | None:
+    """The order that `target` has if it is made from `source` without moving any axis past another."""
+    rank = len(ir.shape(target))
+    if len(axes) == len(order) == rank:
+        return tuple(axes[axis] for axis in order)
+    block = moved_block(order, ir.shape(source))
+    if any(axis not in axes or ir.shape(source)[axis] != ir.shape(target)[axes[axis]] for axis in block):
+        return None
+    slots = [axes[axis] for axis in sorted(block)]
+    if slots != sorted(slots):
+        return None
+    replaced = dict(zip(slots, (axes[axis] for axis in block)))
+    return tuple(replaced.get(axis, axis) for axis in range(rank))

@@ -64,5 +64,6 @@ def _device_count(jaxpr: ir.Jaxpr, arguments: Any) -> int:
 
 def _without_repeats(remarks: list[Remark]) -> list[Remark]:
     """Passes run several times, and meet again what they missed before."""
-    applied = {(remark.pass_name, remark.source) for remark in remarks if remark.applied}
-    return [r for r in dict.fromkeys(remarks) if r.applied or (r.pass_name, r.source) not in applied]
+    last_applied = {(remark.pass_name, remark.source): i for i, remark in enumerate(remarks) if remark.applied}
+    standing = [r for i, r in enumerate(remarks) if r.applied or i > last_applied.get((r.pass_name, r.source), -1)]
+    return list(dict.fromkeys(standing))

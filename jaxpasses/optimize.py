@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import inspect
 import os
+import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, overload
+from typing import Any, ClassVar, overload
 
 import jax
 
@@ -64,23 +66,57 @@ def optimize(
             raise TypeError(f"optimize() needs a function, not {fun!r}")
         if os.environ.get("JAXPASSES_DISABLE", "").strip().lower() in ("1", "true", "yes", "on"):
             return jax.jit(fun, **jit_options)
-        shardings = jit_options.get("in_shardings"), jit_options.get("out_shardings")
-        located = Pipeline(pipeline.passes, pipeline.strict, pipeline.verify, _origin(fun), shardings)
-        return jax.jit(_defer(fun, located, jit_options), **jit_options)
+        jitted = jax.jit(_Deferred.of(fun, pipeline, jit_options), **jit_options)
+        # This also keeps `fun` alive.
+        return functools.update_wrapper(jitted, fun, updated=["__dict__"] if inspect.isfunction(fun) else [])
 
     return decorate(*fun) if fun else decorate
 
 
-def _defer(fun: Callable[..., Any], pipeline: Pipeline, jit_options: dict[str, Any]) -> Callable[..., Any]:
-    # The user's code is traced by a jit of its own, so its errors name its own arguments.
-    static = {name: jit_options[name] for name in ("static_argnums", "static_argnames") if name in jit_options}
-    deferred = ir.deferring(jax.jit(fun, **static), pipeline)
-    functools.update_wrapper(deferred, fun, updated=())
-    if inspect.isfunction(fun):
-        vars(deferred).update({**vars(fun), **vars(deferred)})
-    if not hasattr(fun, "__name__"):
-        deferred.__name__ = deferred.__qualname__ = getattr(_innermost(fun), "__name__", type(fun).__name__)
-    return deferred
+class _Deferred:
+    """What the outer jit traces: the user's function, held back for the passes.
+
+    JAX caches compiled code by function, for as long as the function lives. So that optimizing a function
+    again hits that cache, this wrapper is kept for as long as the user's function is, and refers to it weakly.
+    """
+
+    _made: ClassVar[dict[int, collections.deque[_Deferred]]] = {}
+
+    def __init__(self, fun: Callable[[], Any], pipeline: Pipeline, options: dict[str, Any]) -> None:
+        self._fun, self._options = fun, options
+        shardings = options.get("in_shardings"), options.get("out_shardings")
+        self._pipeline = Pipeline(pipeline.passes, pipeline.strict, pipeline.verify, _origin(fun()), shardings)
+        self.__name__ = getattr(fun(), "__name__", getattr(_innermost(fun()), "__name__", type(fun()).__name__))
+
+    @classmethod
+    def of(cls, fun: Callable[..., Any], pipeline: Pipeline, jit_options: dict[str, Any]) -> _Deferred:
+        if id(fun) not in cls._made:
+            weakref.finalize(fun, cls._made.pop, id(fun), None)
+        made = cls._made.setdefault(id(fun), collections.deque(maxlen=8))
+        new = cls(weakref.ref(fun), pipeline, jit_options)
+        for old in tuple(made):
+            if old._pipeline.has_options_of(pipeline) and old._options == jit_options:
+                return old
+        made.append(new)
+        return new
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return self._fun()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # A jit of its own makes errors name the user's arguments. It is new each time, so it caches nothing.
+        fun = self._fun()
+        fresh = functools.wraps(fun, updated=())(lambda *args, **kwargs: fun(*args, **kwargs))
+        static = {name: value for name, value in self._options.items() if name.startswith("static_")}
+        return ir.deferring(jax.jit(fresh, **static), self._pipeline)(*args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        return _Deferred, (functools.partial(_identity, self._fun()), self._pipeline, self._options)
+
+
+def _identity(value: Any) -> Any:
+    return value
 
 
 def _innermost(fun: Any) -> Any:

@@ -49,6 +49,9 @@ class Pipeline:
                 raise TypeError(f"{name} must be True or False, not {flag!r}")
         return cls(_check_passes(passes.DEFAULT if chosen is None else chosen), bool(strict), bool(verify), origin)
 
+    def has_options_of(self, other: Pipeline) -> bool:
+        return (self.passes, self.strict, self.verify) == (other.passes, other.strict, other.verify)
+
     def absorbs(self, other: object) -> bool:
         """Whether a nested `optimize` with the pipeline `other` may be treated as part of this one."""
         if not isinstance(other, Pipeline) or (other.verify and not self.verify):

@@ -34,6 +34,7 @@ PER_LANE = {
     "reshapes": lambda x: x.reshape(-1).reshape(2, 1, 12).squeeze(1),
     "products": lambda x: x @ KERNEL[0] @ x.T + jnp.einsum("ij,kj->ki", x, x),
     "convolution": lambda x: lax.conv(jnp.stack([x.T, -x.T]), KERNEL.T, (1,), "SAME"),
+    "own_kernels": lambda x: lax.conv(x.T[None], x.reshape(2, 4, 3), (1,), "SAME"),
     "pooling": lambda x: jax.grad(lambda x: lax.reduce_window(x, -jnp.inf, lax.max, (2, 2), (2, 1), "SAME").sum())(x),
     "cumulative": lambda x: jnp.cumsum(x, 0) + lax.cummax(x, 1, reverse=True),
     "sorts": lambda x: jnp.argsort(x, 0)[:, :2] + lax.top_k(x, 2)[1],
@@ -68,6 +69,9 @@ MIXING = {
     "iota": lambda x: lax.fori_loop(0, 2, lambda _, y: y + jnp.arange(6.0)[:, None, None], x),
     "constant": lambda x: lax.fori_loop(0, 2, lambda _, y: jax.jit(lambda y: y + BATCH)(y), x),
     "one_key": lambda x: x + jax.random.normal(jax.random.key(0), x.shape),
+    "unsafe_keys": jax.vmap(
+        lambda x: jax.random.key_data(jax.random.split(jax.random.key(index_of(x)[0], impl="unsafe_rbg")))
+    ),
     "rbg_keys": jax.vmap(lambda x: jax.random.normal(jax.random.key(index_of(x)[0], impl="rbg"), (5,))),
 }
 

@@ -48,6 +48,9 @@ SPELLINGS = {
     "lanes_merged_with_rows": lambda flags, x: jnp.where(
         flags[:, None], tower(jnp.tile(x, 2).reshape(-1, 128)).reshape(LANES, -1), 1.0
     ),
+    "solve": jax.vmap(
+        lambda flag, x: jnp.where(flag, jnp.linalg.solve(x[:, None] * x / 999 + jnp.eye(128), tower(x)), x)
+    ),
     "scalars": lambda flags, x: jnp.where(flags, tower(x).sum(1), 0),
     "gate": lambda flags, x: x + flags[:, None] * tower(x),
     "vmapped_gate": jax.vmap(lambda flag, x: (1 - flag) * x + flag * tower(x)),
@@ -99,6 +102,9 @@ def test_random_streams_are_bit_identical():
         new = jax.random.bits(fresh, (2000,)).at[jax.random.randint(fresh, (), 0, 2000)].set(0)
         return jnp.where(done, jnp.sort(new)[:128], world), jnp.where(done, fresh, key)
 
+    with jax.debug_key_reuse(True):
+        fresh = jax.vmap(lambda done, key: jnp.where(done, jnp.sort(jax.random.normal(key, (999,))), 0))
+        optimize(fresh, passes=PIPELINE, verify=True)(FLAGS[1], jax.random.split(jax.random.key(0), LANES))
     check(lambda flags, x: jax.vmap(step)(flags, jax.random.split(jax.random.key(0), LANES), x.astype(jnp.uint32)))
 
 

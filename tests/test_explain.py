@@ -108,3 +108,10 @@ def test_a_pass_run_alone_reports_to_its_context_and_to_absl(caplog):
         absl_logging.set_verbosity(verbosity)
     assert {remark.pass_name for remark in context.remarks} == {"FunctionalizeConds"}
     assert "applied FunctionalizeConds" in caplog.text
+
+
+def test_a_fallback_keeps_its_reason():
+    def fun(flags, x):
+        return jnp.where(flags[:, None], jnp.cumsum(tower(x), 0), x)
+
+    assert [remark.applied for remark in explain(fun)(X[:, 0] > 0, X).remarks] == [True, False]

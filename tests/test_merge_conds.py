@@ -185,3 +185,11 @@ def test_leaves_a_cond_in_its_loop():
 def test_rejects_a_wrong_option():
     with pytest.raises(ValueError, match="max_copies must be a whole number"):
         MergeConds(max_copies=1.5)
+
+
+def test_a_result_whose_derivative_differs_is_lifted_only_when_none_can_follow():
+    def fun(n, x):
+        return lax.cond(n > 0, jnp.exp, lambda x: jnp.exp(lax.stop_gradient(x)), x)
+
+    refusal(MERGE, fun, *INPUTS[0])
+    assert count(rewritten(MERGE, fun, *INPUTS[0], differentiable=False), "cond") == 0

@@ -133,3 +133,8 @@ def test_refusals():
 def test_a_loop_with_nothing_to_narrow_stays_as_it_is():
     fun = jax.vmap(lambda b: lax.while_loop(lambda b: b[5] < 9, lambda b: b.at[3].set(0.0) + 1, b))
     refusal(NARROW, fun, BUFFER)
+
+
+def test_a_dtype_without_infinity_is_not_narrowed_by_an_identity():
+    fun = jax.vmap(lambda p, b, i: jnp.where(p, b.at[i].max(2), b))
+    refusal(NarrowSelects(min_gain=0), fun, FLAGS, jnp.ones((6, 1000), jnp.float8_e4m3fn), INDICES[0])

@@ -2,9 +2,12 @@
 
 import dataclasses
 import functools
+import gc
 import inspect
 import warnings
+import weakref
 
+import cloudpickle
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -51,6 +54,37 @@ def test_traces_and_rewrites_once_per_signature():
     for x in (X, X, W, W):
         fast(x)
     assert events == ["trace", "pass"] * 2
+
+
+def test_optimizing_a_function_again_reuses_its_code_until_the_cache_is_cleared():
+    traces = []
+
+    def fun(x):
+        traces.append(x)
+        return x + len(traces)
+
+    assert [optimize(fun)(0) for _ in range(3)] == [1, 1, 1]
+    fast = optimize(fun)
+    fast.clear_cache()
+    assert (fast(0), optimize(fun, strict=True)(0)) == (2, 3)
+
+
+def test_a_dropped_function_is_freed():
+    def fun(flag, x):
+        return pick(flag, x)
+
+    fast, alive = optimize(fun), weakref.ref(fun)
+    del fun
+    fast(True, X)
+    del fast
+    gc.collect()
+    assert alive() is None
+
+
+def test_pickles_as_jit_does():
+    assert_close(
+        cloudpickle.loads(cloudpickle.dumps(optimize(lambda *args: pick(*args))))(True, X), jax.jit(pick)(True, X)
+    )
 
 
 def test_pytrees_keywords_and_weak_types():

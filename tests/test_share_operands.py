@@ -76,3 +76,7 @@ def test_a_copy_that_a_loop_changes_stays():
         return lax.fori_loop(0, 2, lambda _, carry: step(*carry), start)[0]
 
     refusal(SHARE, fun, LANES, differentiable=False)
+
+
+def test_an_empty_batch():
+    refusal(SHARE, lambda x, i: jnp.take_along_axis(x, i, 1), jnp.ones((0, 5)), jnp.zeros((0, 2), int))

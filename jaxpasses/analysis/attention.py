@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import heapq
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -161,7 +162,8 @@ class AttentionFinder:
         return "huge" in origins or ("input" in origins and "dot_general" not in origins)
 
     def _origins(self, atom: ir.Atom) -> set[str]:
-        origins, stack, seen = set(), [atom], set()
+        seen: set[ir.Eqn] = set()
+        origins, stack = set(), [atom]
         while stack and len(seen) < 64:
             atom = stack.pop()
             if not ir.has_dtype(atom, jnp.floating):
@@ -242,7 +244,7 @@ class AttentionFinder:
         return label if stays else None
 
 
-def masking_bias(dtype: np.dtype) -> np.generic:
+def masking_bias(dtype: np.dtype) -> Any:
     """The bound as a user's -1e9 comes out in this dtype. In float16 that is minus infinity."""
     with np.errstate(over="ignore"):
         return np.float64(MASKING_BIAS).astype(dtype)

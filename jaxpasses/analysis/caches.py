@@ -52,6 +52,7 @@ class BufferGraph:
         self._links: dict[ir.Var, list[tuple[ir.Var, Mapping[int, int]]]] = collections.defaultdict(list)
         self._dots: dict[ir.Var, list[ir.Eqn]] = collections.defaultdict(list)
         self._writes: list[tuple[ir.Eqn, list[int], int]] = []
+        self._broadcasts: set[ir.Var] = set()
         self._read(jaxpr, ir.Scope())
 
     def caches(self) -> Iterator[Cache]:
@@ -77,7 +78,8 @@ class BufferGraph:
             if axes is None:
                 axes = {axis: axis + offset for axis in range(max(-offset, 0), len(ir.shape(a)))}
             self._links[a].append((b, axes))
-            if both_ways:
+            # An allocation is made afresh in any order, and several caches may share it.
+            if both_ways and a not in self._broadcasts:
                 self._links[b].append((a, {to: axis for axis, to in axes.items()}))
 
     def _read(self, jaxpr: ir.Jaxpr, scope: ir.Scope) -> None:
@@ -92,7 +94,7 @@ class BufferGraph:
                         is_source = name in WRITES or (in_loop and 2 * ir.size(atom) >= ir.size(result))
                         self._link(atom, result, both_ways=is_source)
                 if name in WRITES and in_loop:
-                    self._writes.append((eqn, _moving_axes(eqn, terms), scope.runs))
+                    self._writes.append((eqn, _moving_axes(eqn, terms, self._table), scope.runs))
             elif name in REGROUPING:
                 source, (labels, *_), (result_labels,) = (
                     eqn.invars[0],
@@ -105,6 +107,7 @@ class BufferGraph:
                     if x is not None and x in result_labels
                 }
                 grows = ir.size(eqn.outvars[0]) > ir.size(source) and name == "broadcast_in_dim"
+                self._broadcasts.update(eqn.outvars if grows else ())
                 self._link(source, eqn.outvars[0], axes, both_ways=in_loop and not grows)
             elif name == "dot_general":
                 for var in ir.variables(eqn.invars):
@@ -148,10 +151,11 @@ def can_enter(eqn: ir.Eqn) -> bool:
     return eqn.primitive.name in NESTING and not any(isinstance(one, jax.sharding.Sharding) for one in shardings)
 
 
-def _moving_axes(write: ir.Eqn, terms: Terms) -> list[int]:
+def _moving_axes(write: ir.Eqn, terms: Terms, table: AxisTable) -> list[int]:
     if write.primitive.name != "dynamic_update_slice":
         indexed = write.params["dimension_numbers"].scatter_dims_to_operand_dims
-        return list(indexed) if terms[write.invars[1]].range.value is None else []
+        partly = [axis for axis in indexed if table[write].operands[0][axis] is None]
+        return partly if terms[write.invars[1]].range.value is None else []
     buffer, update, *starts = write.invars
     sizes = zip(ir.shape(buffer), ir.shape(update), starts)
     return [

@@ -106,4 +106,6 @@ def _can_be_masked(eqn: ir.Eqn) -> bool:
     name = eqn.primitive.name
     if name == "scatter":
         return eqn.params["update_jaxpr"] is None  # `.at[].apply` brings a function
-    return name == "dynamic_update_slice" or (name in WRITES and not ir.has_dtype(eqn.invars[0], jnp.complexfloating))
+    # An update that combines needs a value that changes nothing, which only the usual dtypes are sure to have.
+    usual = (jnp.bool_, jnp.integer, jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)
+    return name == "dynamic_update_slice" or (name in WRITES and ir.has_dtype(eqn.invars[0], *usual))

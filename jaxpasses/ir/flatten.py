@@ -11,7 +11,7 @@ from jax.interpreters import partial_eval
 
 from jaxpasses.ir import read
 from jaxpasses.ir.bodies import Scope, bodies, rewrite_everywhere
-from jaxpasses.ir.build import Builder
+from jaxpasses.ir.build import Builder, assemble, constants
 from jaxpasses.ir.read import Eqn, Jaxpr
 
 # Each pass asks again for the flat form, mostly of a program that the last one left alone.
@@ -25,6 +25,8 @@ def flatten(jaxpr: Jaxpr, *, differentiable: bool) -> Jaxpr:
     """
 
     def body_of(eqn: Eqn) -> Jaxpr | None:
+        if eqn.primitive.name == "custom_linear_solve" and not differentiable:
+            return _solver(eqn)
         plain = _is_plain_call(eqn) or (not differentiable and _only_steers_derivatives(eqn))
         return bodies(eqn)[0].jaxpr if plain and not _is_annotated(eqn) else None
 
@@ -77,6 +79,16 @@ def _only_steers_derivatives(eqn: Eqn) -> bool:
         # In a backward pass the call is a barrier that keeps the recomputation from being shared.
         return not (eqn.params["differentiated"] and eqn.params["prevent_cse"])
     return eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call")
+
+
+def _solver(eqn: Eqn) -> Jaxpr:
+    """What a `custom_linear_solve` runs. Its other jaxprs, and their constants, serve derivatives."""
+    counts, solve = eqn.params["const_lengths"], eqn.params["jaxprs"].solve
+    invars = [core.Var(atom.aval) for atom in eqn.invars]
+    first = counts.matvec + counts.vecmat
+    invars[first : first + counts.solve] = solve.invars[: counts.solve]
+    invars[sum(counts) :] = solve.invars[counts.solve :]
+    return assemble(invars, solve.outvars, solve.eqns, solve, consts=constants(solve))
 
 
 def _is_annotated(eqn: Eqn) -> bool:

@@ -51,7 +51,9 @@ class _Lifting:
             if not ir.is_dropped(var)
             and len({self._name(body.index, body.jaxpr.outvars[i]) for body in self.bodies}) == 1
         ]
-        if alike:
+        # Terms compare values. Derivatives differ where one branch stops them.
+        steps = (step for body in self.bodies for step in ir.walk(body.jaxpr))
+        if alike and not (context.differentiable and any(step.primitive.name == "stop_gradient" for step in steps)):
             graph = DependenceGraph(first, differentiable=context.differentiable)
             impure = graph.descendants(node for node, pure in enumerate(graph.pure) if not pure)
             self.common = [i for i in alike if impure.isdisjoint(graph.producers([first.outvars[i]]))]

@@ -135,8 +135,18 @@ class Pieces:
             return [[self.table.resize(eqn, [piece], scale)[0] for piece in pieces]]
         if (index := self.index(eqn, axis)) is None:
             return [jnp.squeeze(piece, axis) if name == "unstack" else piece for piece in pieces]
+        if name.startswith("scatter"):
+            operands[1] = self._indices_in_piece(eqn, operands[1], axis)
         result = _on_piece(eqn, [pieces[index], *operands[1:]], axis)
         return [[*pieces[:index], result, *pieces[index + 1 :]] if name in WRITES else result]
+
+    def _indices_in_piece(self, scatter: ir.Eqn, indices: Any, axis: int) -> Any:
+        """Constant components stay constants, so that the piece can be split in its turn."""
+        columns = []
+        for i, indexed in enumerate(scatter.params["dimension_numbers"].scatter_dims_to_operand_dims):
+            column, known = indices[..., i : i + 1], 0 if indexed == axis else self._component(scatter.invars[1], i)
+            columns.append(column if known is None else jnp.full_like(column, known))
+        return jnp.concatenate(columns, -1)
 
 
 def stacking_axes(pieces: Pieces, result: ir.Atom) -> list[tuple[int, ir.Eqn]]:
@@ -157,14 +167,7 @@ def _on_piece(eqn: ir.Eqn, operands: list[Any], axis: int) -> Any:
         return lax.slice(piece, starts, limits, eqn.params["strides"])
     if name == "dynamic_update_slice" and jnp.shape(operands[1]) == piece.shape:
         return operands[1]
-    if name.startswith("scatter"):
-        indexed, (indices, update) = eqn.params["dimension_numbers"].scatter_dims_to_operand_dims, operands[1:]
-        if (
-            name == "scatter"
-            and eqn.params["update_jaxpr"] is None
-            and indices.shape == (1,)
-            and update.size == piece.size
-        ):
-            return update.reshape(piece.shape)
-        operands[1] = indices * jnp.array([other != axis for other in indexed], indices.dtype)
+    sets = name == "scatter" and eqn.params["update_jaxpr"] is None
+    if sets and operands[1].shape == (1,) and jnp.size(operands[2]) == piece.size:
+        return jnp.reshape(operands[2], piece.shape)
     return ir.bind(eqn, operands)[0]

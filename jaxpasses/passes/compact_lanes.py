@@ -14,7 +14,7 @@ import math
 
 from jaxpasses import ir
 from jaxpasses.analysis import cost
-from jaxpasses.analysis.axes import AxisTable, Slicing, plan_slicing
+from jaxpasses.analysis.axes import AxisTable, Slicing, has_rule, plan_slicing
 from jaxpasses.analysis.compaction import ChunkCosts, Tier
 from jaxpasses.analysis.dependence import DependenceGraph
 from jaxpasses.analysis.lanes import Lanes, choices_by_flags
@@ -167,7 +167,8 @@ def _emit(compaction: Compaction, total: float, context: Context, builder: ir.Bu
             )
         mixer = _worst_mixer(arm.slicing, machine)
         if mixer and whole > 0.2 * sliced:
-            context.missed(mixer, f"{mixer.primitive.name} mixes lanes here, so the arm runs on all {lanes} up to it")
+            verb = "mixes" if has_rule(mixer) or ir.bodies(mixer) else "may mix"
+            context.missed(mixer, f"{mixer.primitive.name} {verb} lanes here, so the arm runs on all {lanes} up to it")
         elif not arm.tiers:
             context.missed(eqn, f"gathering a lane costs as much as computing it, so the arm runs on all {lanes}")
 

@@ -110,7 +110,7 @@ class _Sharing:
             return [part for other in names for part in ([(name, 0), (name, 1)] if other == name else [other])]
 
         def build(values: ir.Values) -> list[Any]:
-            values[source.atom] = unmerge(values.read(merge.invars[0]))
+            values[merge.outvars[0]] = unmerge(values.read(merge.invars[0]))
             other, place = values.read(eqn.invars[1 - side]), labels[1 - side].index(name)
             other = other.reshape(*other.shape[:place], *factors, *other.shape[place + 1 :])
             operands = [other, source.read(values)] if side else [source.read(values), other]
@@ -143,7 +143,7 @@ class _Sharing:
 
     def _is_plain(self, eqn: ir.Eqn) -> bool:
         atoms = [*eqn.invars, *eqn.outvars]
-        return all(ir.is_unsharded(a) and ir.has_static_shape(a) for a in atoms)
+        return all(ir.is_unsharded(a) and ir.has_static_shape(a) and ir.size(a) for a in atoms)
 
     def _copies_along(self, eqn: ir.Eqn, name: int | None) -> list[tuple[int, int, int]]:
         """(operand, axis, copies) for each operand that has the label `name`. 0 copies if it varies."""
@@ -175,10 +175,12 @@ class _Sharing:
         signature = self.table[eqn]
         for label in dict.fromkeys(label for labels in signature.results for label in labels):
             along = self._copies_along(eqn, label)
-            copied = {i: axis for i, axis, copies in along if copies == ir.shape(eqn.invars[i])[axis]}
+            copied = {i: axis for i, axis, copies in along if 1 < copies == ir.shape(eqn.invars[i])[axis]}
             if not copied or label is None:
                 continue
             count = signature.blocks[label]
+            if any(ir.shape(eqn.invars[i])[axis] != count for i, axis in copied.items()):
+                continue
             if (
                 len(copied) == len(along)
                 and name in _WORTH_DOING_ONCE

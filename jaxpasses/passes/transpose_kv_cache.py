@@ -109,6 +109,7 @@ class _Storage:
     def __init__(self, plans: dict[Cache, dict[ir.Var, Order]]) -> None:
         self._owner = {var: cache for cache, orders in plans.items() for var in orders}
         self._orders = {var: plans[cache][var] for var, cache in self._owner.items()}
+        self._broadcasts: dict[ir.Var, ir.Eqn] = {}
         self.obstacles: dict[Cache, ir.Eqn] = {}
 
     def rewrite(self, jaxpr: ir.Jaxpr, at: ir.Eqn) -> ir.Jaxpr:
@@ -135,6 +136,11 @@ class _Storage:
         return tuple(a for a in self._order(atom) if ir.shape(atom)[a] != 1 or not self._is_moved(atom))
 
     def _fetch(self, values: ir.Values, atom: ir.Atom, order: Any, place: _Place) -> Any:
+        if isinstance(atom, ir.Var) and (source := self._broadcasts.get(atom)) and tuple(order) != _natural(atom):
+            full = (*order, *(axis for axis in _natural(atom) if axis not in order))
+            moved = apply_moved(source, [], full, lambda _, own: self._fetch(values, source.invars[0], own, place))
+            assert moved is not None
+            return self._arrange(moved[0], atom, full, tuple(order), place)
         return self._arrange(values.read(atom), atom, self._layout(atom), tuple(order), place)
 
     def _store(self, value: Any, order: Any, var: ir.Var, place: _Place) -> Any:
@@ -171,6 +177,8 @@ class _Storage:
                 )
                 return self._enter(values, place) if touches else None
             if not any(map(self._is_moved, (*eqn.invars, *eqn.outvars))):
+                if eqn.primitive.name == "broadcast_in_dim":
+                    self._broadcasts[eqn.outvars[0]] = eqn
                 return None
             with jax.named_scope(KV_CACHE):
                 return self._apply(values, place)

@@ -92,11 +92,10 @@ class NestedAxes:
             # Under vmap the test gives a flag per lane, and the lanes lead every carry.
             pairs += zip(results, outputs if body.index else outputs * len(results))
         elif eqn.primitive.name == "scan":
-            consts, carries = ir.scan_counts(eqn)
-            steps = [*operands[consts + carries :], *results[carries:]]
-            self._mixers.update({dimensions[0]: eqn for dimensions in steps})
+            _, carries, stacked = ir.scan_operands(eqn, operands)
+            self._mixers.update({dimensions[0]: eqn for dimensions in (*stacked, *results[len(carries) :])})
             pairs = [(outer[len(outer) - len(inner) :], inner) for outer, inner in pairs]
-            pairs += zip(operands[consts : consts + carries], results)
+            pairs += zip(carries, results)
         for outer, inner in pairs:
             self._tie(outer, inner)
 

@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
+import jax
+
 from jaxpasses import ir
 from jaxpasses.analysis import families
 from jaxpasses.analysis.axes.signature import Labels
@@ -15,9 +17,18 @@ Labelling = tuple[list[Labels], list[Labels]]
 
 def label(eqn: ir.Eqn) -> Labelling:
     """The labels of the operands and of the results. A primitive that we do not know mixes everything."""
-    rule = _RULES.get(eqn.primitive.name, unknown)
-    return rule(eqn, **eqn.params)
+    return _RULES[eqn.primitive.name](eqn, **eqn.params) if has_rule(eqn) else unknown(eqn)
 
+
+def has_rule(eqn: ir.Eqn) -> bool:
+    # With generators other than threefry, what one key gives depends on the batch that it is in.
+    keys = [atom for atom in (*eqn.invars, *eqn.outvars) if ir.has_dtype(atom, jax.dtypes.prng_key)]
+    draws = eqn.primitive.name.startswith("random_") and any("fry" not in str(ir.dtype(key)) for key in keys)
+    return eqn.primitive.name in _RULES and not draws
+
+
+# The label of a convolution's features, whose blocks are its groups.
+FEATURE_GROUPS = 1
 
 # The parameters that repeat a shape, and whether it is the first result's or the first operand's.
 SHAPE_PARAMS = {
@@ -129,11 +140,15 @@ def _dot(eqn: ir.Eqn, dimension_numbers: Any, **_: Any) -> Labelling:
     return [left, right], [(*left_batch, *free)]
 
 
-def _convolution(eqn: ir.Eqn, dimension_numbers: Any, batch_group_count: int, **_: Any) -> Labelling:
-    def batch(axis: int | None) -> Labels:
-        return tuple(0 if i == axis and batch_group_count == 1 else None for i in range(_rank(eqn.outvars[0])))
+def _convolution(
+    eqn: ir.Eqn, dimension_numbers: Any, batch_group_count: int, feature_group_count: int, **_: Any
+) -> Labelling:
+    def labels(batch: int | None, features: int) -> Labels:
+        names = {batch: 0, features: FEATURE_GROUPS if feature_group_count > 1 else None}
+        return tuple(names.get(axis) if batch_group_count == 1 else None for axis in range(_rank(eqn.outvars[0])))
 
-    return [batch(dimension_numbers.lhs_spec[0]), batch(None)], [batch(dimension_numbers.out_spec[0])]
+    image, kernel, result = dimension_numbers
+    return [labels(*image[:2]), labels(None, kernel[0])], [labels(*result[:2])]
 
 
 def _window(eqn: ir.Eqn, window_dimensions: Sequence[int], padding: Any, **_: Any) -> Labelling:
@@ -142,7 +157,7 @@ def _window(eqn: ir.Eqn, window_dimensions: Sequence[int], padding: Any, **_: An
 
 
 def _indexed(
-    operand: ir.Atom, indices: ir.Atom, slices: ir.Atom, window: Sequence[int], dropped: Sequence[int], batched: Any
+    operand: ir.Atom, slices: ir.Atom, window: Sequence[int], dropped: Sequence[int], batched: Any
 ) -> tuple[Labels, Labels, Labels]:
     """The labels of the operand, the indices and the slices of a gather or a scatter."""
     names: list[int | None] = list(range(_rank(slices)))
@@ -161,7 +176,7 @@ def _gather(eqn: ir.Eqn, dimension_numbers: Any, **_: Any) -> Labelling:
     numbers = dimension_numbers
     batched = numbers.operand_batching_dims, numbers.start_indices_batching_dims
     operand, indices, result = _indexed(
-        *eqn.invars[:2], eqn.outvars[0], numbers.offset_dims, numbers.collapsed_slice_dims, batched
+        eqn.invars[0], eqn.outvars[0], numbers.offset_dims, numbers.collapsed_slice_dims, batched
     )
     return [operand, indices], [result]
 
@@ -169,14 +184,8 @@ def _gather(eqn: ir.Eqn, dimension_numbers: Any, **_: Any) -> Labelling:
 def _scatter(eqn: ir.Eqn, dimension_numbers: Any, **_: Any) -> Labelling:
     numbers = dimension_numbers
     batched = numbers.operand_batching_dims, numbers.scatter_indices_batching_dims
-    labels = _indexed(*eqn.invars[:3], numbers.update_window_dims, numbers.inserted_window_dims, batched)
+    labels = _indexed(eqn.invars[0], eqn.invars[2], numbers.update_window_dims, numbers.inserted_window_dims, batched)
     return list(labels), [labels[0]]
-
-
-def _random_bits(eqn: ir.Eqn, **_: Any) -> Labelling:
-    # Other generators draw a whole batch from its first key.
-    per_key = "fry" in str(ir.dtype(eqn.invars[0]))
-    return _leading(eqn, _rank(eqn.invars[0]) if per_key else 0)
 
 
 def _common_prefix(eqn: ir.Eqn, **_: Any) -> Labelling:
@@ -208,7 +217,7 @@ _RULES: dict[str, Callable[..., Labelling]] = {
     "iota": _iota,
     "lu_pivots_to_permutation": lambda eqn, **_: _leading(eqn, _rank(eqn.invars[0]) - 1),
     "pad": _pad,
-    "random_bits": _random_bits,
+    "random_bits": lambda eqn, **_: _leading(eqn, _rank(eqn.invars[0])),
     "random_gamma": _elementwise,
     "reduce": lambda eqn, dimensions, **_: _dropping(eqn, dimensions, reduced=True),
     "reshape": _reshape,

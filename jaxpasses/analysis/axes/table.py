@@ -15,7 +15,7 @@ from jaxpasses.analysis.axes.nested import NestedAxes
 from jaxpasses.analysis.axes.signature import Labels, Signature, common_blocks
 
 # How much the dimensions of each label shrink.
-Scales = Mapping[int, Fraction]
+Scales = Mapping[Any, Fraction]
 
 
 class AxisTable:
@@ -32,7 +32,10 @@ class AxisTable:
                 signature = NestedAxes(eqn, self.__getitem__).signature()
             else:
                 operands, results = rules.label(eqn)
-                signature = Signature(operands, results, common_blocks(eqn, operands, results))
+                blocks = common_blocks(eqn, operands, results)
+                if eqn.primitive.name == "conv_general_dilated":
+                    blocks[rules.FEATURE_GROUPS] = eqn.params["feature_group_count"]
+                signature = Signature(operands, results, blocks)
             self._signatures[eqn] = signature
         return self._signatures[eqn]
 
@@ -42,6 +45,9 @@ class AxisTable:
         if signature.inner:
             bodies = [self._resize_body(body.jaxpr, signature, body.index, scales) for body in ir.bodies(eqn)]
             return ir.bind_with_bodies(eqn, operands, bodies)
+        if name == "conv_general_dilated":
+            groups = eqn.params["feature_group_count"] * scales.get(rules.FEATURE_GROUPS, 1)
+            return ir.bind(eqn, operands, feature_group_count=int(groups))
         if name not in rules.SHAPE_PARAMS:
             return ir.bind(eqn, operands)
         param, side = rules.SHAPE_PARAMS[name]

@@ -39,3 +39,24 @@ def test_leaves_what_xla_folds_itself_unless_asked():
     refusal(FOLD, SPELLINGS["right"], ROW, MATRIX, platform="gpu")
     refusal(FOLD, lambda x, w: x @ (w.T + w[:, 0]), ROW, MATRIX)
     assert count(rewritten(FoldTransposes(max_rows=128), SPELLINGS["right"], MATRIX, MATRIX), "transpose") == 0
+
+
+@pytest.mark.parametrize(
+    ("spec", "swaps"),
+    [("bhd,bshd->bhs", True), ("bshd,bhs->bhd", True), ("bshd,bhd->bhs", False), ("bhd,bhsd->bhs", False)],
+)
+def test_a_large_operand_that_xla_transposes_is_copied_by_rows(spec, swaps):
+    (left, right), result = spec.partition("->")[0].split(","), spec[-3:]
+    args = [normal(2, *({"b": 2, "s": 64, "h": 4, "d": 32}[axis] for axis in side)) for side in (left, right)]
+    summed = next(axis for axis in left if axis not in result)
+    numbers = [[[side.index(axis) for axis in axes] for side in (left, right)] for axes in (summed, "bh")]
+
+    def fun(x, y):
+        return lax.dot_general(x, y, numbers)
+
+    if swaps:
+        (dot,) = find(rewritten(FOLD, fun, *args), "dot_general")
+        assert ir.shape(dot.invars[0]) == args[1].shape
+        assert_agree(FOLD, fun, args)
+    else:
+        refusal(FOLD, fun, *args)

@@ -2,15 +2,18 @@
 
 import collections
 
+import decoders
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import assert_close
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
+from jax import lax
 from programs import INPUTS, as_function, effectful_programs, pure_programs
 
-from jaxpasses import Context, ir, optimize, passes
+from jaxpasses import Context, explain, ir, optimize, passes
 from jaxpasses.analysis import dependence
 
 # The programs are tiny, so the cost model is told to take every chance.
@@ -136,3 +139,39 @@ def test_a_dropped_write_after_read_edge_is_caught(monkeypatch):
 
     with pytest.raises(AssertionError, match="Not equal"):
         check()
+
+
+@settings(max_examples=12)
+@given(
+    st.sampled_from(list(decoders.WRITES)),
+    st.sampled_from(list(decoders.READS)),
+    st.sampled_from([None, "bhds", "sbhd", "dhsb"]),
+    st.sampled_from([1, 2]),
+    st.sampled_from(["prefix", "sliding", "ring", "blind"]),
+    st.sampled_from(["unrolled", "scanned"]),
+)
+def test_decoders(write, read, order, batch, mask, layers):
+    def step(stacks, x, i):
+        slot, at = (i * 9 % decoders.LENGTH if mask == "ring" else i), jnp.arange(decoders.LENGTH)
+        visible = {"sliding": (at <= i) & (at > i - 6), "blind": at < i % 3}.get(mask, at <= slot)
+
+        def layer(x, pair):
+            pair = [decoders.WRITES[write](cache, x, slot) for cache in pair]
+            return jnp.tanh(x + decoders.READS[read](x, *pair, visible)), pair
+
+        if layers == "scanned":
+            return lax.scan(layer, x, stacks)[::-1]
+        x, first = layer(x, [stack[0] for stack in stacks])
+        x, second = layer(x, [stack[1] for stack in stacks])
+        return [jnp.stack(both) for both in zip(first, second)], x
+
+    def fun(tokens):
+        return decoders.generate(tokens, step, [jnp.zeros((2, batch, *decoders.CACHE[1:]))] * 2)
+
+    forced = [passes.WindowAttention(windows=[4, 16]), passes.TransposeKVCache(order=order)]
+    chosen = [next((new for new in forced if type(new) is type(one)), one) for one in passes.DEFAULT]
+    fast, tokens = optimize(fun, passes=chosen, verify=True), decoders.TOKENS[:20, :batch]
+    assert {"SplitStackedCarries", "WindowAttention"} <= {
+        r.pass_name for r in explain(fast)(tokens).remarks if r.applied
+    }
+    assert_close(fast(tokens), jax.jit(fun)(tokens))

@@ -1,4 +1,4 @@
-"""See the value behind the transposes in front of a product."""
+"""The transposes in front of a product: those that were written, and those that XLA would add."""
 
 from __future__ import annotations
 
@@ -49,3 +49,15 @@ def see_through_transposes(atom: ir.Atom, graph: DependenceGraph) -> Transposed:
         else:
             break
     return found
+
+
+def larger_side(dot: ir.Eqn) -> int:
+    return int(ir.size(dot.invars[1]) > ir.size(dot.invars[0]))
+
+
+def reads_in_place(dot: ir.Eqn) -> bool:
+    """Whether the larger operand has its batch axes first. If not, XLA transposes it."""
+    side = larger_side(dot)
+    wide = [axis for axis, size in enumerate(ir.shape(dot.invars[side])) if size != 1]
+    batch = sorted(axis for axis in dot.params["dimension_numbers"][1][side] if axis in wide)
+    return batch == wide[: len(batch)]

@@ -26,7 +26,7 @@ from jaxpasses.analysis.axes import AxisTable, Signature, contract, plan_slicing
 from jaxpasses.analysis.dependence import DependenceGraph
 from jaxpasses.analysis.lanes import is_guard
 from jaxpasses.analysis.terms import Terms
-from jaxpasses.analysis.transposes import see_through_transposes
+from jaxpasses.analysis.transposes import larger_side, see_through_transposes
 from jaxpasses.context import Context
 from jaxpasses.passes._base import Pass
 
@@ -91,7 +91,7 @@ class _Sharing:
         """Grouped heads are repeated and merged into one batch axis. Split it again, to expose the copies."""
         if not eqn.params["dimension_numbers"][1][0] or not self._is_plain(eqn):
             return False
-        side = int(ir.size(eqn.invars[1]) > ir.size(eqn.invars[0]))
+        side = larger_side(eqn)
         source = see_through_transposes(eqn.invars[side], self.graph)
         merge = self.graph.definition(source.atom)
         if merge is None or merge.primitive.name not in ("reshape", "tile") or not self._is_plain(merge):

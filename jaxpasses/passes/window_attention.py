@@ -29,6 +29,7 @@ from jaxpasses.analysis.axes import AxisTable, Slicing, plan_slicing
 from jaxpasses.analysis.dependence import DependenceGraph
 from jaxpasses.analysis.lanes import Lanes, find_lanes
 from jaxpasses.analysis.terms import Terms
+from jaxpasses.analysis.transposes import reads_in_place
 from jaxpasses.context import Context
 from jaxpasses.passes import _branching, _devices
 from jaxpasses.passes._base import Pass
@@ -104,16 +105,9 @@ class WindowAttention(Pass):
         if machine.total(eqns) < 10 * (2 * machine.branch + 6 * machine.kernel):
             return []
         # A window is a copy, so half the length pays only where the whole would be copied too.
-        longest = length // (4 if all(map(_reads_in_place, dots)) else 2)
+        longest = length // (4 if all(map(reads_in_place, dots)) else 2)
         ratio = max(2, 2 ** math.ceil(math.log2(max(longest / _SHORTEST, 1)) / (count - 1) - 0.5))
         return [window for i in reversed(range(count)) if (window := longest // ratio**i) >= _SHORTEST]
-
-
-def _reads_in_place(dot: ir.Eqn) -> bool:
-    """Whether the larger operand has its batch dimensions first, as XLA's kernel wants them."""
-    side = int(ir.size(dot.invars[1]) > ir.size(dot.invars[0]))
-    batch = dot.params["dimension_numbers"][1][side]
-    return sorted(batch) == list(range(len(batch)))
 
 
 def _objection(attention: Attention, context: Context) -> str | None:

@@ -1,0 +1,267 @@
+"""The benchmark's programs, written as their users would write them. Each builder returns a `Workload`."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+KEY = jax.random.PRNGKey(0)
+
+
+@dataclasses.dataclass
+class Workload:
+    fun: Callable
+    args: tuple
+    options: dict = dataclasses.field(default_factory=dict)
+    # Turns the compiled function into what is timed.
+    drive: Callable = lambda compiled: compiled
+    # jaxlib 0.10.2 on x86 miscompiles some programs under plain jit, and then there is nothing to compare with.
+    comparable: bool = True
+
+
+def random(*shape):
+    return jax.random.normal(jax.random.fold_in(KEY, sum(shape)), shape)
+
+
+def layers(x, weight):
+    for _ in range(4):
+        x = jnp.tanh(x @ weight)
+    return x
+
+
+def nested_choices():
+    def fun(level, x, weight):
+        return lax.cond(level > 3, lambda: jnp.where(level > 1, x + 1, layers(x, weight)), lambda: x)
+
+    return Workload(fun, (5, random(1024, 512), random(512, 512) / 23))
+
+
+def gated_gradient():
+    def loss(weight, use_head, x):
+        return jnp.square(jnp.where(use_head, layers(x, weight), x)).mean()
+
+    return Workload(jax.value_and_grad(loss), (random(512, 512) / 23, False, random(256, 512)))
+
+
+def _training(optimizer):
+    import optax
+
+    def loss(weights, x):
+        return jnp.square(jax.nn.relu(x @ weights[0]) @ weights[1] - x).mean()
+
+    def fun(weights, batches):
+        def step(carry, x):
+            updates, state = optimizer.update(jax.grad(loss)(carry[0], x), carry[1], carry[0])
+            return (optax.apply_updates(carry[0], updates), state), None
+
+        return lax.scan(step, (weights, optimizer.init(weights)), batches)[0][0]
+
+    return Workload(fun, ([random(512, 1024) / 23, random(1024, 512) / 32], random(8, 32, 512)))
+
+
+def optax_multisteps():
+    import optax
+
+    return _training(optax.MultiSteps(optax.contrib.muon(1e-2), 8))
+
+
+def optax_adam():
+    import optax
+
+    return _training(optax.adam(1e-3))
+
+
+def _rollout(env, params, steps, lanes=None):
+    def step(key, state):
+        action_key, key = jax.random.split(key)
+        obs, state, reward, *_ = env.step(key, state, env.action_space(params).sample(action_key), params)
+        return state, (obs.sum(), reward)
+
+    def start(key):
+        state = env.reset(key, params)[1]
+        # Episodes end at different times, as they do in training.
+        return state.replace(timestep=jax.random.randint(key, (), 0, 200)) if hasattr(state, "timestep") else state
+
+    def fun(state, keys):
+        return lax.scan(lambda state, key: (jax.vmap(step) if lanes else step)(key, state), state, keys)[1]
+
+    if lanes:
+        return Workload(fun, (lax.map(start, jax.random.split(KEY, lanes)), jax.random.split(KEY, (steps, lanes))))
+    return Workload(fun, (jax.jit(start)(KEY), jax.random.split(KEY, steps)))
+
+
+def _craftax():
+    from craftax.craftax_env import make_craftax_env_from_name
+
+    env = make_craftax_env_from_name("Craftax-Classic-Symbolic-v1", auto_reset=True)
+    return env, env.default_params.replace(max_timesteps=200)
+
+
+def craftax_one_world():
+    return _rollout(*_craftax(), steps=400)
+
+
+def craftax_64_worlds():
+    return dataclasses.replace(_rollout(*_craftax(), steps=15, lanes=64), comparable=jax.__version__ != "0.10.2")
+
+
+def cartpole():
+    import gymnax
+
+    return _rollout(*gymnax.make("CartPole-v1"), steps=200, lanes=256)
+
+
+def chained_conds():
+    def fun(level, x):
+        for _ in range(8):
+            x = lax.cond(level > 0, lambda x: jnp.maximum(x * 1.01, -1), jnp.abs, x)
+        return x
+
+    return Workload(fun, (1, random(2048, 1024)))
+
+
+def unused_by_two_conds():
+    def fun(done, x, weight):
+        y = layers(x, weight)
+        return lax.cond(done, lambda: y, lambda: x + 1), lax.cond(done, y.sum, lambda: x[0, 0])
+
+    return Workload(fun, (False, random(1024, 512), random(512, 512) / 23))
+
+
+def cond_in_a_loop():
+    def fun(decay, x):
+        return lax.fori_loop(0, 500, lambda _, x: lax.cond(decay, lambda x: x * 0.99, jnp.abs, x + 0.01) - 0.01, x)
+
+    return Workload(fun, (True, random(64, 256)))
+
+
+def flagged_lanes(share, choose=lambda flag, dear, cheap: jnp.where(flag, dear(), cheap())):
+    """Eight steps over 512 lanes, of which `share` take the dear arm."""
+
+    def fun(flags, x, weight):
+        step = jax.vmap(lambda flag, x: choose(flag, lambda: layers(x, weight), lambda: x * 0.99))
+        return lax.scan(lambda x, flags: (step(flags, x), None), x, flags)[0]
+
+    return Workload(fun, (jax.random.uniform(KEY, (8, 512)) < share, random(512, 256), random(256, 256) / 16))
+
+
+def vmapped_cond():
+    return flagged_lanes(0.02, lax.cond)
+
+
+def vmapped_append():
+    def positives(xs):
+        def step(carry, x):
+            kept, count = carry
+            return (jnp.where(x > 0, kept.at[count].set(x), kept), count + (x > 0)), None
+
+        return lax.scan(step, (jnp.zeros_like(xs), 0), xs)[0]
+
+    return Workload(jax.vmap(positives), (random(32, 4000),))
+
+
+def vmapped_history():
+    def history(steps):
+        return lax.fori_loop(0, steps, lambda i, log: log.at[i].set(jnp.sin(i)), jnp.zeros(4000))
+
+    return Workload(jax.vmap(history), (100 * jnp.arange(32),))
+
+
+def flax_decode(dtype=jnp.float32):
+    import flax.linen as nn
+
+    attention = nn.MultiHeadDotProductAttention(num_heads=8, decode=True, dtype=dtype, param_dtype=dtype)
+
+    def variables():
+        return attention.init(KEY, jnp.zeros((8, 1024, 512), dtype))
+
+    def fun(params, tokens):
+        def step(cache, x):
+            y, state = attention.apply({"params": params, **cache}, x, mutable="cache")
+            return state, y
+
+        return lax.scan(step, {"cache": variables()["cache"]}, tokens)[1]
+
+    return Workload(fun, (variables()["params"], random(96, 8, 1, 512).astype(dtype)))
+
+
+def flax_decode_bfloat16():
+    return flax_decode(jnp.bfloat16)
+
+
+def _attend(caches, x, position):
+    k, v = caches = [cache.at[:, position].set(x) for cache in caches]
+    visible = (jnp.arange(k.shape[1]) <= position)[None, None, None]
+    return caches, jnp.tanh(x + jax.nn.dot_product_attention(x[:, None], k, v, mask=visible)[:, 0])
+
+
+def one_step_per_call():
+    def drive(compiled):
+        def serve(caches, x, _):
+            caches = [jnp.zeros_like(cache) for cache in caches]
+            for position in range(50):
+                caches, x = compiled(caches, x, position)
+            return x
+
+        return serve
+
+    return Workload(_attend, ([jnp.zeros((8, 1024, 8, 64))] * 2, random(8, 8, 64), 0), {"donate_argnums": 0}, drive)
+
+
+def _layered_decoder(through_layers):
+    def fun(x):
+        caches = [jnp.zeros((4, 4, 512, 8, 64))] * 2
+        return lax.fori_loop(0, 32, lambda i, state: through_layers(*state, i), (caches, x))[1]
+
+    return Workload(fun, (random(4, 8, 64),))
+
+
+def restacked_caches():
+    def through_layers(caches, x, i):
+        written = []
+        for layer in range(4):
+            pair, x = _attend([cache[layer] for cache in caches], x, i)
+            written.append(pair)
+        return [jnp.stack(stack) for stack in zip(*written)], x
+
+    return _layered_decoder(through_layers)
+
+
+def scanned_layers():
+    return _layered_decoder(lambda caches, x, i: lax.scan(lambda x, pair: _attend(pair, x, i)[::-1], x, caches)[::-1])
+
+
+GPT2_PROMPT, GPT2_LENGTH = 3, 48
+
+
+def distilgpt2():
+    """Hugging Face's `generate` on one prompt. The weights are random, which takes no download and no less time."""
+    import transformers
+
+    model = transformers.FlaxGPT2LMHeadModel(transformers.GPT2Config(n_layer=6))
+
+    def fun(params, prompt):
+        never = model.config.vocab_size
+        return model.generate(
+            prompt, params=params, max_length=GPT2_LENGTH, pad_token_id=0, eos_token_id=never
+        ).sequences
+
+    return Workload(fun, (model.params, jnp.arange(GPT2_PROMPT)[None]))
+
+
+def warm_call():
+    def drive(compiled):
+        return lambda x: [compiled(x) for _ in range(1000)][-1]
+
+    return Workload(lambda x: x + 1, (jnp.zeros(4),), drive=drive)
+
+
+GROUPS = {
+    "branches": [nested_choices, gated_gradient, optax_multisteps, craftax_one_world],
+    "grouping": [chained_conds, unused_by_two_conds, cond_in_a_loop],
+    "lanes": [vmapped_cond, vmapped_append, vmapped_history, craftax_64_worlds],
+    "decode": [flax_decode, flax_decode_bfloat16, one_step_per_call, restacked_caches, scanned_layers, distilgpt2],
+    "neutral": [optax_adam, cartpole, warm_call],
+}

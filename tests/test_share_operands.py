@@ -80,3 +80,12 @@ def test_a_copy_that_a_loop_changes_stays():
 
 def test_an_empty_batch():
     refusal(SHARE, lambda x, i: jnp.take_along_axis(x, i, 1), jnp.ones((0, 5)), jnp.zeros((0, 2), int))
+
+
+@pytest.mark.parametrize("repeat", [lambda k: jnp.repeat(k, 4, 2), lambda k: jnp.tile(k, (4, 1))])
+def test_repeated_heads_on_both_sides_of_a_product(repeat):
+    def fun(k):
+        return jnp.einsum("bshd,bthd->bhst", (repeated := repeat(k)), repeated)
+
+    rewritten(SHARE, fun, normal(0, 2, 16, 3, 8))
+    assert_agree(SHARE, fun, (normal(0, 2, 16, 3, 8),))

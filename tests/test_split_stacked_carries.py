@@ -137,3 +137,11 @@ def test_scanned_layers_are_transposed_in_a_token_loop_but_never_per_call():
 def test_refuses_results_that_are_not_a_small_change_of_an_input():
     refusal(SPLIT, lambda a: lax.scan(lambda _, x: (None, (x * 2).at[0, 0].set(1.0)), None, a)[1], STACK[:, 0])
     refusal(SPLIT, lambda a: lax.scan(lambda _, x: (None, x.at[0].set(x[1])), None, a)[1], STACK[:, 0])
+
+
+def test_an_unsigned_start_is_clamped_as_before():
+    def fun(stack, start):
+        return lax.scan(lambda _, x: (None, lax.dynamic_update_slice(x, jnp.ones(1), [start])), None, stack)[1]
+
+    rewritten(SPLIT, fun, STACK.reshape(LAYERS, -1), np.uint32(0))
+    assert_agree(SPLIT, fun, (STACK.reshape(LAYERS, -1), np.uint32(2**32 - 1)))

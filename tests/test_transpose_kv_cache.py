@@ -103,6 +103,15 @@ def test_beam_search():
     check(lambda tokens: generate(tokens, beam_step, [jnp.zeros((1, *CACHE))] * 2)[1], TOKENS)
 
 
+def test_a_gather_with_an_index_for_every_element():
+    def beam_step(caches, x, i):
+        caches, y = step(caches, x, i)
+        parents = jnp.broadcast_to(jnp.argsort(y.sum((1, 2)))[:, None, None, None], CACHE)
+        return [jnp.take_along_axis(cache, parents, 0) for cache in caches], y
+
+    assert_equivalent(lambda tokens: generate(tokens, beam_step)[1], TOKENS)
+
+
 def test_a_batch_of_one_loses_its_axis():
     def fun(tokens):
         return generate(tokens[:, :1])[1]

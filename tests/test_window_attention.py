@@ -31,6 +31,7 @@ SOFTMAXES = {
     "through_floats": lambda s, m: weigh(s, m.astype(jnp.float32) != 0),
     "bias": lambda s, m: jax.nn.softmax(s + jnp.where(m, 0, LOWEST)),
     "bias_first": lambda s, m: jax.nn.softmax((1 - m.astype(s.dtype)) * -1e9 + s),
+    "logarithm": lambda s, m: jax.nn.softmax(s + jnp.log(m.astype(s.dtype))),
     "subtracted": lambda s, m: jax.nn.softmax(s - 1e9 * (1 - m)),
     "scaled_afterwards": lambda s, m: jax.nn.softmax(jnp.where(m, s, -1e30) * 0.5 + AT / 9),
     "before_and_after": lambda s, m: jax.nn.softmax(s + (1 - m) * -1e9) * m,
@@ -97,6 +98,15 @@ def test_weights_that_are_also_returned_are_padded():
     check(fun, [(Q, K, V, mask) for mask in SHARED.values()])
 
 
+def test_zero_over_zero_is_nan_at_hidden_positions_too():
+    def fun(q, k, v, visible, gate):
+        weights = weigh(jnp.einsum("bhd,bshd->bhs", q, k), visible) * gate
+        weights /= weights.sum(-1, keepdims=True)
+        return jnp.einsum("bhs,bshd->bhd", weights, v), weights
+
+    check(fun, [(Q, K, V, AT < 5, np.float32(gate)) for gate in (0, 2)])
+
+
 def test_scores_that_are_also_returned_are_computed_in_full():
     def fun(q, k, v, visible):
         scores = jnp.einsum("bhd,bshd->bhs", q, k)
@@ -115,6 +125,7 @@ def test_scores_that_are_also_returned_are_computed_in_full():
         lambda s, m: jax.nn.softmax(-jnp.where(m, s, -1e9)),
         lambda s, m: jax.nn.softmax(jnp.where(m, s, -1e9) * 1e-9),
         lambda s, m: jax.nn.softmax(jnp.where(m, s, -1e9), axis=1),
+        lambda s, m: jax.nn.softmax((s := jnp.where(m, s, -1e9)) - s.max(-1, keepdims=True)),
         lambda s, m: weigh(s, m) + 0.01,
         lambda s, m: weigh(s, m)[..., ::-1],
     ],

@@ -102,7 +102,7 @@ class AttentionFinder:
 
     def _masks(self, scores: ir.Atom, axis: int) -> tuple[list[Mask], float]:
         """Walk back from the softmax through whatever keeps a hidden score very low."""
-        masks, floor, scale = [], -np.inf, 1.0
+        masks, floor, scale, chain = [], -np.inf, 1.0, []
         while (eqn := self.graph.definition(scores)) and self.graph.pure[self.graph.producer[eqn.outvars[0]]]:
             name, found, level = eqn.primitive.name, None, MASKING_BIAS
             if name == "select_n" and len(eqn.invars) == 3 and (fill := self._fill(eqn)) is not None:
@@ -118,7 +118,9 @@ class AttentionFinder:
                 position = 0
             else:
                 break
-            if found and level * scale <= -1e4:
+            chain.append(self.graph.producer[eqn.outvars[0]])
+            # A term that is made from the masked scores, such as their maximum, can lift them again.
+            if found and level * scale <= -1e4 and not self.graph.between(chain):
                 masks.append(found)
                 floor = max(floor, level * scale / 2)
             label = self.table[eqn].results[0][axis]
@@ -172,6 +174,8 @@ class AttentionFinder:
                 origins.update(["huge"] if abs(value) >= 0.99 * -MASKING_BIAS else [])
             elif (eqn := self.graph.definition(atom)) is None:
                 origins.update(["input"] if ir.size(atom) > 1 else [])
+            elif eqn.primitive.name == "log":  # of a zero
+                origins.add("huge")
             elif eqn.primitive.name not in families.FUSIBLE | {"gather", "dynamic_update_slice", "scatter"}:
                 origins.add(eqn.primitive.name)
             elif eqn not in seen:

@@ -95,16 +95,16 @@ def _carry_buffers(eqn: ir.Eqn, chains: dict[int, _Chain], values: ir.Values) ->
 
 
 def _write_layer(write: ir.Eqn, stack: Any, layer: Any, operands: Sequence[Any]) -> Any:
+    def widened(index: Any) -> Any:
+        """Wide enough for the layer's number too."""
+        index = jnp.asarray(index)
+        return index if index.dtype.itemsize >= 4 else index.astype(jnp.int32)
+
     if write.primitive.name == "dynamic_update_slice":
-        update, *starts = map(jnp.asarray, operands)
-        return lax.dynamic_update_slice(
-            stack,
-            update[None],
-            [layer.astype(jnp.int32), *(i.astype(jnp.int32) for i in starts)],
-            allow_negative_indices=False,
-        )
-    (indices, update), numbers = operands, write.params["dimension_numbers"]
-    indices = jnp.asarray(indices, jnp.promote_types(indices.dtype, jnp.int32))
+        update, starts = jnp.asarray(operands[0]), list(map(widened, operands[1:]))
+        starts.insert(0, layer.astype(starts[0].dtype))
+        return lax.dynamic_update_slice(stack, update[None], starts, allow_negative_indices=False)
+    indices, update, numbers = widened(operands[0]), operands[1], write.params["dimension_numbers"]
     layers = jnp.full((*indices.shape[:-1], 1), layer, indices.dtype)
     numbers = numbers._replace(
         inserted_window_dims=(0, *(axis + 1 for axis in numbers.inserted_window_dims)),

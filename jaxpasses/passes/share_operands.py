@@ -12,7 +12,7 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -26,9 +26,11 @@ from jaxpasses.analysis.axes import AxisTable, Signature, contract, plan_slicing
 from jaxpasses.analysis.dependence import DependenceGraph
 from jaxpasses.analysis.lanes import is_guard
 from jaxpasses.analysis.terms import Terms
-from jaxpasses.analysis.transposes import larger_side, see_through_transposes
 from jaxpasses.context import Context
 from jaxpasses.passes._base import Pass
+from jaxpasses.passes._grouped_heads import unmerge_repeats
+
+_WORTH_DOING_ONCE = families.FACTORIZATIONS | families.REDUCTIONS | {"dot_general", "conv_general_dilated", "sort"}
 
 # Given the operands, with one copy in the place of each that was copied, the results.
 _Rewrite = Callable[[list[Any]], Sequence[Any]]
@@ -83,63 +85,10 @@ class _Sharing:
             elif copied and self._is_plain(eqn) and (found := self._rewrite_for(eqn)):
                 self._emit(builder, eqn, *found)
                 continue
-            if eqn.primitive.name != "dot_general" or not self._unmerge_repeats(builder, eqn):
+            is_batched = eqn.primitive.name == "dot_general" and eqn.params["dimension_numbers"][1][0]
+            if not (is_batched and self._is_plain(eqn) and unmerge_repeats(builder, eqn, self.graph, self.copies)):
                 builder.keep(eqn)
         return builder.finish()
-
-    def _unmerge_repeats(self, builder: ir.Builder, eqn: ir.Eqn) -> bool:
-        """Grouped heads are repeated and merged into one batch axis. Split it again, to expose the copies."""
-        if not eqn.params["dimension_numbers"][1][0] or not self._is_plain(eqn):
-            return False
-        side = larger_side(eqn)
-        source = see_through_transposes(eqn.invars[side], self.graph)
-        merge = self.graph.definition(source.atom)
-        if merge is None or merge.primitive.name not in ("reshape", "tile") or not self._is_plain(merge):
-            return False
-        signature, repeats = self.table[eqn], self._merged_repeats(merge)
-        labels = [source.labels(names) if i == side else list(names) for i, names in enumerate(signature.operands)]
-        if (
-            repeats is None
-            or (name := labels[side][repeats[0]]) not in labels[1 - side]
-            or name not in signature.results[0]
-        ):
-            return False
-        _, factors, unmerge = repeats
-
-        def split(names: Sequence[Hashable]) -> list[Hashable]:
-            return [part for other in names for part in ([(name, 0), (name, 1)] if other == name else [other])]
-
-        def build(values: ir.Values) -> list[Any]:
-            values[merge.outvars[0]] = unmerge(values.read(merge.invars[0]))
-            other, place = values.read(eqn.invars[1 - side]), labels[1 - side].index(name)
-            other = other.reshape(*other.shape[:place], *factors, *other.shape[place + 1 :])
-            operands = [other, source.read(values)] if side else [source.read(values), other]
-            with ir.located_at(eqn):
-                product = contract(eqn, operands, list(map(split, labels)), split(signature.results[0]))
-                return [product.reshape(ir.shape(eqn.outvars[0]))]
-
-        builder.emit(eqn.outvars, [merge.invars[0], eqn.invars[1 - side]], build, eqn)
-        return True
-
-    def _merged_repeats(self, merge: ir.Eqn) -> tuple[int, tuple[int, int], Callable[[Any], Any]] | None:
-        """The axis that `jnp.repeat` or `jnp.tile` lengthened, its two factors, and how to keep them apart."""
-        (operand,), old, new = merge.invars, ir.shape(merge.invars[0]), ir.shape(merge.outvars[0])
-        axis = next((axis for axis, (m, n) in enumerate(zip(old, new)) if m != n), 0)
-        if not new or not isinstance(operand, ir.Var):
-            return None
-        if merge.primitive.name == "tile" and old != new and old[axis + 1 :] == new[axis + 1 :]:
-            factors = new[axis] // old[axis], old[axis]
-            return (
-                axis,
-                factors,
-                lambda x: jnp.broadcast_to(jnp.expand_dims(x, axis), (*old[:axis], factors[0], *old[axis:])),
-            )
-        merges_two = (
-            len(old) == len(new) + 1 and old[axis + 2 :] == new[axis + 1 :] and not merge.params.get("dimensions")
-        )
-        if merges_two and any(self.copies[operand].get(a) == old[a] for a in (axis, axis + 1)):
-            return axis, (old[axis], old[axis + 1]), lambda x: x
-        return None
 
     def _is_plain(self, eqn: ir.Eqn) -> bool:
         atoms = [*eqn.invars, *eqn.outvars]
@@ -232,8 +181,8 @@ class _Sharing:
         def rewrite(operands: list[Any]) -> list[Any]:
             (image, weights), features, out = operands, numbers.lhs_spec[1], numbers.out_spec[1]
             lanes = image.reshape(*image.shape[:features], count, -1, *image.shape[features + 1 :])
-            one = lambda x: ir.bind(eqn, [x, weights], feature_group_count=groups // count)[0]  # noqa: E731
-            return [jax.vmap(one, features, out)(lanes).reshape(ir.shape(eqn.outvars[0]))]
+            each = jax.vmap(lambda x: ir.bind(eqn, [x, weights], feature_group_count=groups // count), features, out)
+            return [each(lanes)[0].reshape(ir.shape(eqn.outvars[0]))]
 
         return {1: numbers.rhs_spec[0]}, count, rewrite
 
@@ -264,9 +213,6 @@ class _Sharing:
         if gained:
             self.context.remarks.extend(trial.remarks)
         return jaxprs if gained else None
-
-
-_WORTH_DOING_ONCE = families.FACTORIZATIONS | families.REDUCTIONS | {"dot_general", "conv_general_dilated", "sort"}
 
 
 def _first_block(value: Any, axis: int | None, count: int) -> Any:

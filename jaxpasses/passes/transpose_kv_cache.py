@@ -10,20 +10,15 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Any
-
-import jax
-import numpy as np
-from jax import lax
 
 from jaxpasses import ir
 from jaxpasses.analysis import cost
-from jaxpasses.analysis.axes import apply_moved
-from jaxpasses.analysis.caches import BufferGraph, Cache, Order, can_enter
+from jaxpasses.analysis.caches import BufferGraph, Cache, Order
 from jaxpasses.analysis.writes import WRITES
 from jaxpasses.context import Context
 from jaxpasses.passes._base import Pass
 from jaxpasses.passes._scopes import KV_CACHE
+from jaxpasses.passes._storage import Storage
 
 # A cache that comes from the caller is transposed on the way in and out, which a few reads must repay.
 _LEAST_READS = 4
@@ -42,9 +37,7 @@ class TransposeKVCache(Pass):
 
     def __post_init__(self) -> None:
         if self.order is not None:
-            letters = "".join(
-                letter for letter in "".join(map(str, np.ravel(self.order))).lower() if letter not in ", "
-            )
+            letters = "".join(filter(str.isalpha, str(self.order))).lower()
             if sorted(letters) != sorted("bhsd"):
                 raise ValueError(f"TransposeKVCache: order must arrange the letters b, h, s and d, not {self.order!r}")
             object.__setattr__(self, "order", letters)
@@ -66,7 +59,7 @@ class TransposeKVCache(Pass):
             if not is_known and (order := self._order(cache, cost.machine(context.platform))):
                 plans[cache] = graph.follow(cache.var, order)
         while plans:
-            storage = _Storage(plans)
+            storage = Storage(plans)
             rewritten = storage.rewrite(jaxpr, loops[0])
             if not storage.obstacles:
                 for cache, orders in plans.items():
@@ -101,159 +94,3 @@ class TransposeKVCache(Pass):
 
 def _stored_shape(var: ir.Var, order: Order) -> tuple[int, ...]:
     return tuple(size for axis in order if (size := ir.shape(var)[axis]) != 1)
-
-
-class _Storage:
-    """Replays a program with some values stored in another order, and notes where that needs a transpose."""
-
-    def __init__(self, plans: dict[Cache, dict[ir.Var, Order]]) -> None:
-        self._owner = {var: cache for cache, orders in plans.items() for var in orders}
-        self._orders = {var: plans[cache][var] for var, cache in self._owner.items()}
-        self._broadcasts: dict[ir.Var, ir.Eqn] = {}
-        self.obstacles: dict[Cache, ir.Eqn] = {}
-
-    def rewrite(self, jaxpr: ir.Jaxpr, at: ir.Eqn) -> ir.Jaxpr:
-        place = _Place(at, in_loop=False)
-
-        def run(*args: Any) -> list[Any]:
-            values = ir.Values.entering(jaxpr, args)
-            values.update({var: self._store(value, _natural(var), var, place) for var, value in values.items()})
-            self._replay(jaxpr, values, in_loop=False)
-            return [self._fetch(values, atom, _natural(atom), place) for atom in jaxpr.outvars]
-
-        with at.ctx.manager:
-            traced = ir.trace(run, jaxpr.in_avals)
-        return traced if jaxpr.consts else ir.without_constants(traced, at)
-
-    def _order(self, atom: ir.Atom) -> Order:
-        return self._orders.get(atom, _natural(atom)) if isinstance(atom, ir.Var) else _natural(atom)
-
-    def _is_moved(self, atom: ir.Atom) -> bool:
-        return isinstance(atom, ir.Var) and atom in self._orders
-
-    def _layout(self, atom: ir.Atom) -> Order:
-        """The axes of the array that stands for `atom`."""
-        return tuple(a for a in self._order(atom) if ir.shape(atom)[a] != 1 or not self._is_moved(atom))
-
-    def _fetch(self, values: ir.Values, atom: ir.Atom, order: Any, place: _Place) -> Any:
-        if isinstance(atom, ir.Var) and (source := self._broadcasts.get(atom)) and tuple(order) != _natural(atom):
-            full = (*order, *(axis for axis in _natural(atom) if axis not in order))
-            moved = apply_moved(source, [], full, lambda _, own: self._fetch(values, source.invars[0], own, place))
-            assert moved is not None
-            return self._arrange(moved[0], atom, full, tuple(order), place)
-        return self._arrange(values.read(atom), atom, self._layout(atom), tuple(order), place)
-
-    def _store(self, value: Any, order: Any, var: ir.Var, place: _Place) -> Any:
-        return self._arrange(value, var, tuple(order), self._layout(var), place)
-
-    def _arrange(self, value: Any, atom: ir.Atom, have: Order, want: Order, place: _Place) -> Any:
-        if have == want:
-            return value
-        shape = ir.shape(atom)
-        old, new = ([axis for axis in order if shape[axis] != 1] for order in (have, want))
-        if old != new:
-            self._note_transpose(atom, place)
-            value = lax.transpose(lax.reshape(value, [shape[axis] for axis in old]), [old.index(axis) for axis in new])
-        return lax.reshape(value, [shape[axis] for axis in want])
-
-    def _note_transpose(self, atom: ir.Atom, place: _Place) -> None:
-        eqn = place.eqn
-        is_update = eqn.primitive.name in WRITES and atom is not eqn.invars[0] and atom is not eqn.outvars[0]
-        if place.in_loop and not is_update and not (eqn.primitive.name == "dot_general" and atom is eqn.outvars[0]):
-            for var in ir.variables([atom, *eqn.invars, *eqn.outvars]):
-                if var in self._owner and 2 * ir.size(atom) > self._owner[var].layer_size:
-                    self.obstacles.setdefault(self._owner[var], eqn)
-                    return
-
-    def _replay(self, jaxpr: ir.Jaxpr, values: ir.Values, *, in_loop: bool) -> None:
-        def rule(eqn: ir.Eqn) -> list[Any] | None:
-            place = _Place(eqn, in_loop)
-            if can_enter(eqn):
-                touches = any(map(self._is_moved, (*eqn.invars, *eqn.outvars))) or any(
-                    self._is_moved(var)
-                    for body in ir.bodies(eqn)
-                    for step in ir.walk(body.jaxpr)
-                    for var in step.outvars
-                )
-                return self._enter(values, place) if touches else None
-            if not any(map(self._is_moved, (*eqn.invars, *eqn.outvars))):
-                if eqn.primitive.name == "broadcast_in_dim":
-                    self._broadcasts[eqn.outvars[0]] = eqn
-                return None
-            with jax.named_scope(KV_CACHE):
-                return self._apply(values, place)
-
-        values.replay(jaxpr.eqns, rule)
-
-    def _apply(self, values: ir.Values, place: _Place) -> list[Any]:
-        eqn = place.eqn
-
-        def fetch(position: int, order: Any) -> Any:
-            return self._fetch(values, eqn.invars[position], order, place)
-
-        if eqn.outvars and (
-            moved := apply_moved(eqn, list(map(self._order, eqn.invars)), self._order(eqn.outvars[0]), fetch)
-        ):
-            return [self._store(*moved, eqn.outvars[0], place)]
-        results = ir.bind(eqn, [fetch(i, _natural(atom)) for i, atom in enumerate(eqn.invars)])
-        return [self._store(result, _natural(var), var, place) for result, var in zip(results, eqn.outvars)]
-
-    def _enter(self, values: ir.Values, place: _Place) -> list[Any]:
-        """Each operand crosses into the bodies as it is stored, and each result comes out so. A carry is both."""
-        eqn = place.eqn
-        within = _Place(eqn, place.in_loop or ir.trip_count(eqn) > 1)
-        carries = ir.carries(eqn)
-        consts, carried = ir.scan_counts(eqn) if eqn.primitive.name == "scan" else (len(eqn.invars), len(eqn.outvars))
-        # A scan steps along the first axis, and a vmapped while has its lanes in front.
-        lanes = len(ir.shape(eqn.params["cond_jaxpr"].outvars[0])) if eqn.primitive.name == "while" else 0
-        results = [self._crossing(var, lanes or i >= carried) for i, var in enumerate(eqn.outvars)]
-        operands = [
-            results[carries[i]] if i in carries else self._crossing(atom, i >= consts)
-            for i, atom in enumerate(eqn.invars)
-        ]
-        jaxprs = [self._body(body, operands, results, within) for body in ir.bodies(eqn)]
-        arrays = [self._fetch(values, atom, layout, place) for atom, layout in zip(eqn.invars, operands)]
-        outputs = ir.bind_with_bodies(eqn, arrays, jaxprs)
-        return [self._store(value, layout, var, place) for value, layout, var in zip(outputs, results, eqn.outvars)]
-
-    def _crossing(self, atom: ir.Atom, leading: int) -> Order:
-        """How a value is passed to or from a body that needs some `leading` axes to stay where they are."""
-        return (*range(leading), *(axis for axis in self._layout(atom) if axis >= leading))
-
-    def _body(self, body: ir.Body, operands: list[Order], results: list[Order], place: _Place) -> ir.Jaxpr:
-        eqn, jaxpr = body.parent, body.jaxpr
-
-        def inside(layout: Order, outer: ir.Atom, inner: ir.Atom) -> Order:
-            return layout if len(ir.shape(outer)) == len(ir.shape(inner)) else tuple(axis - 1 for axis in layout[1:])
-
-        inputs = [inside(operands[i], eqn.invars[i], var) for i, var in zip(body.sources, jaxpr.invars)]
-        outputs = (
-            list(map(inside, results, eqn.outvars, jaxpr.outvars))
-            if body.gives_results
-            else [_natural(jaxpr.outvars[0])]
-        )
-
-        def run(*args: Any) -> list[Any]:
-            values = ir.Values(
-                {var: self._store(x, _natural(var), var, place) for var, x in ir.constants(jaxpr).items()}
-            )
-            values.update(
-                {var: self._store(x, layout, var, place) for var, layout, x in zip(jaxpr.invars, inputs, args)}
-            )
-            self._replay(jaxpr, values, in_loop=place.in_loop)
-            return [self._fetch(values, atom, layout, place) for atom, layout in zip(jaxpr.outvars, outputs)]
-
-        avals = [
-            ir.with_shape(var, [ir.shape(var)[axis] for axis in layout]) for var, layout in zip(jaxpr.invars, inputs)
-        ]
-        return ir.trace(run, avals)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Place:
-    eqn: ir.Eqn
-    in_loop: bool
-
-
-def _natural(atom: ir.Atom) -> Order:
-    return tuple(range(len(ir.shape(atom))))

@@ -114,16 +114,27 @@ def _slices_order(order: Order, dropped: Sequence[int], window: Sequence[int], r
     return [next(moved) if axis in window else axis for axis in range(rank)]
 
 
-def _renumbered(numbers: Any, order: Order, *, dropped: str, indexed: str) -> Any:
+def _renumbered(numbers: Any, order: Order, *, dropped: str, indexed: str, partners: str) -> Any:
+    batched = sorted(zip(map(order.index, numbers.operand_batching_dims), getattr(numbers, partners)))
     return numbers._replace(
-        **{dropped: tuple(sorted(map(order.index, getattr(numbers, dropped))))},
-        **{key: tuple(map(order.index, getattr(numbers, key))) for key in (indexed, "operand_batching_dims")},
+        operand_batching_dims=tuple(own for own, _ in batched),
+        **{
+            partners: tuple(partner for _, partner in batched),
+            dropped: tuple(sorted(map(order.index, getattr(numbers, dropped)))),
+            indexed: tuple(map(order.index, getattr(numbers, indexed))),
+        },
     )
 
 
 def _gather(op: _Moved) -> tuple[Any, Order]:
     eqn, order, numbers = op.eqn, op.orders[0], op.eqn.params["dimension_numbers"]
-    moved = _renumbered(numbers, order, dropped="collapsed_slice_dims", indexed="start_index_map")
+    moved = _renumbered(
+        numbers,
+        order,
+        dropped="collapsed_slice_dims",
+        indexed="start_index_map",
+        partners="start_indices_batching_dims",
+    )
     sizes = _permuted(eqn.params["slice_sizes"], order)
     (result,) = ir.bind(
         eqn, [op.stored(0), op.plain(1)], dimension_numbers=moved, slice_sizes=sizes, indices_are_sorted=False
@@ -134,7 +145,13 @@ def _gather(op: _Moved) -> tuple[Any, Order]:
 
 def _scatter(op: _Moved) -> tuple[Any, Order]:
     eqn, order, numbers = op.eqn, op.wanted, op.eqn.params["dimension_numbers"]
-    moved = _renumbered(numbers, order, dropped="inserted_window_dims", indexed="scatter_dims_to_operand_dims")
+    moved = _renumbered(
+        numbers,
+        order,
+        dropped="inserted_window_dims",
+        indexed="scatter_dims_to_operand_dims",
+        partners="scatter_indices_batching_dims",
+    )
     dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
     updates = op.fetch(2, _slices_order(order, dropped, numbers.update_window_dims, len(op.orders[2])))
     operands = [op.fetch(0, order), op.plain(1), updates]

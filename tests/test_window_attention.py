@@ -112,7 +112,7 @@ def test_scores_that_are_also_returned_are_computed_in_full():
         scores = jnp.einsum("bhd,bshd->bhs", q, k)
         return jnp.einsum("bhs,bshd->bhd", weigh(scores, visible), v), scores
 
-    assert names(rewritten(WINDOW, fun, Q, K, V, AT < 5)).count("dot_general") == 1
+    assert names(rewritten(WINDOW, fun, Q, K, V, AT < 5, differentiable=False)).count("dot_general") == 1
     assert_agree(WINDOW, fun, *((Q, K, V, mask) for mask in SHARED.values()))
 
 

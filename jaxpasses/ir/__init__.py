@@ -20,6 +20,7 @@ from jaxpasses.ir.build import (
     Values,
     bind,
     constants,
+    differentiated_as,
     evaluate,
     full_like,
     located_at,

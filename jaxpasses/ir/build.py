@@ -108,6 +108,19 @@ def with_derivative_of(
     return build
 
 
+def differentiated_as(original: Jaxpr, fast: Jaxpr) -> Jaxpr:
+    """A program that runs as `fast` and is differentiated as `original`. Both must be pure."""
+
+    def runner(jaxpr: Jaxpr) -> Callable[[Values], list[Any]]:
+        return lambda values: evaluate(jaxpr, values.read_all(original.invars))
+
+    def run(*args: Any) -> list[Any]:
+        results = with_derivative_of(runner(original), runner(fast))(Values(zip(original.invars, args)))
+        return [with_weak_type(result, aval.weak_type) for result, aval in zip(results, original.out_avals)]
+
+    return trace(run, original.in_avals)
+
+
 def assemble(
     invars: Sequence[Var], outvars: Sequence[Atom], eqns: Sequence[Eqn], like: Jaxpr, *, consts: dict[Var, Any]
 ) -> Jaxpr:

@@ -17,7 +17,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxpasses import ir
-from jaxpasses.analysis import cost
+from jaxpasses.analysis import cost, effects
 from jaxpasses.analysis.attention import Attention, AttentionFinder
 from jaxpasses.analysis.axes import AxisTable, Slicing
 from jaxpasses.analysis.dependence import DependenceGraph
@@ -54,6 +54,13 @@ class WindowAttention(Pass):
             object.__setattr__(self, "windows", tuple(np.unique(lengths).tolist()))
 
     def rewrite(self, jaxpr: ir.Jaxpr, context: Context) -> ir.Jaxpr:
+        # In newer releases of JAX a softmax is a call with a derivative rule, which must be kept if it may be needed.
+        has_rules = any(eqn.primitive.name == "custom_jvp_call" for eqn in ir.walk(jaxpr))
+        if context.differentiable and has_rules and all(map(effects.is_pure, jaxpr.eqns)):
+            final = dataclasses.replace(context, differentiable=False)
+            flat = ir.flatten(jaxpr, differentiable=False)
+            fast = self.rewrite(flat, final)
+            return jaxpr if fast is flat else ir.differentiated_as(jaxpr, ir.drop_dead_code(fast))
         softmaxes = sum(eqn.primitive.name == "exp" for eqn in ir.walk(jaxpr))
         count = min(max(_WINDOWS_PER_PROGRAM // max(softmaxes, 1), _FEWEST_WINDOWS), _MOST_WINDOWS)
         return ir.rewrite_everywhere(jaxpr, functools.partial(self._rewrite_body, context, count))

@@ -2,7 +2,7 @@
 
     python scripts/calibrate.py
 
-The constants in `jaxpasses/analysis/cost.py` are chosen so that most rows fall within a factor of three.
+Use it to set the constants in `jaxpasses/analysis/cost.py` for a platform.
 """
 
 import time

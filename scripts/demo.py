@@ -1,4 +1,4 @@
-"""Gradient accumulation with optax, as its documentation writes it, under jit and under optimize."""
+"""Gradient accumulation with unmodified optax, under jit and under optimize."""
 
 import statistics
 import time

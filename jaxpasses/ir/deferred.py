@@ -150,9 +150,10 @@ def _interpret(*args: Any, call_jaxpr: Jaxpr, rewriter: Rewriter) -> list[Any]:
 @optimized_p.def_effectful_abstract_eval
 def _abstract_eval(*_: Any, call_jaxpr: Jaxpr, rewriter: Rewriter) -> tuple[list[Any], set[Any]]:
     position = {var: i for i, var in enumerate(call_jaxpr.invars)}
+    declared: Any = call_jaxpr.effects
     effects = {
         effect.replace(position[effect.input]) if hasattr(effect, "input") else effect
-        for effect in call_jaxpr.effects
+        for effect in declared
         # The body's own refs are turned into values when it is lowered.
         if type(effect).__name__ != "InternalMutableArrayEffect"
     }

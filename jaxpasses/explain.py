@@ -11,6 +11,7 @@ import jax
 
 from jaxpasses import ir
 from jaxpasses.context import Context, Remark
+from jaxpasses.dynamic import DynamicFunction
 from jaxpasses.pipeline import Pipeline
 from jaxpasses.report import Report
 
@@ -35,14 +36,15 @@ def explain(fun: Callable[..., Any], *, platform: str | None = None) -> Callable
             jitted, args = fun.__func__, (fun.__self__, *args)
         if not isinstance(jitted, jax.stages.Wrapped):
             jitted = jax.jit(jitted)
+        padded, remarks = jitted._explained(args, kwargs) if isinstance(jitted, DynamicFunction) else (None, [])
         jaxpr, pipeline = ir.open_deferred_call(jitted.trace(*args, **kwargs).jaxpr)
         if not isinstance(pipeline, Pipeline):
             pipeline = Pipeline.create(None, strict=False, verify=False)
         jaxpr = ir.absorb_deferred_calls(jaxpr, pipeline.absorbs)
         devices = _device_count(jaxpr, (args, kwargs, pipeline.shardings))
         context = Context(target, devices, differentiable=False)
-        after = _run(jaxpr, pipeline, context)
-        return Report(_without_repeats(context.remarks), jaxpr, after, target)
+        after = _run(padded or jaxpr, pipeline, context)
+        return Report(remarks + _without_repeats(context.remarks), jaxpr, after, target)
 
     return explained
 

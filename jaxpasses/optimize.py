@@ -7,15 +7,20 @@ import functools
 import inspect
 import os
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, overload
 
 import jax
 
 from jaxpasses import ir
+from jaxpasses.dynamic import DynamicFunction
 from jaxpasses.pipeline import Pass, Pipeline
 
+_OWN_OPTIONS = ["passes", "strict", "verify", "dynamic", "constraints", "buckets"]
 _JIT_OPTIONS = [name for name in inspect.signature(jax.jit).parameters if name != "fun"]
+
+Dynamic = bool | str | Mapping[Any, Any] | Sequence[Any] | None
+Buckets = Mapping[str, Iterable[int]] | Iterable[int] | None
 
 
 @overload
@@ -37,38 +42,59 @@ def optimize(
 
 
 def optimize(
-    *fun: Any, passes: Iterable[Pass] | None = None, strict: bool = False, verify: bool = False, **jit_options: Any
+    *fun: Any,
+    passes: Iterable[Pass] | None = None,
+    strict: bool = False,
+    verify: bool = False,
+    dynamic: Dynamic = None,
+    constraints: Iterable[str] | None = None,
+    buckets: Buckets = None,
+    **jit_options: Any,
 ) -> Any:
     """Compile a function as `jax.jit` does, without the work that it would throw away.
 
     Use it as `@optimize`, `@optimize(...)` or `optimize(fun, ...)`. If the environment variable
-    `JAXPASSES_DISABLE` is 1 at that moment, the result is plain `jax.jit`.
+    `JAXPASSES_DISABLE` is 1 at that moment, nothing is rewritten or padded.
 
     Args:
         fun: The function.
         passes: The rewrites to run, in order. The default is `passes.DEFAULT`.
         strict: Keep a NaN or infinity that reaches a result only by being multiplied by zero.
         verify: Check the jaxpr after every pass, and raise if a pass fails.
+        dynamic: The axes whose sizes change between calls, such as `{"x": "n, _"}`, or True to find them.
+            A few programs on padded arrays then serve all sizes.
+        constraints: What holds for those sizes, such as `["n <= 1024"]`.
+        buckets: The sizes to pad to, such as `{"n": [64, 256, 1024]}`.
         **jit_options: Any keyword of `jax.jit`.
 
     Returns:
-        A jitted function, with `lower`, `trace` and `eval_shape`.
+        A jitted function, with `lower`, `trace` and `eval_shape`. With `dynamic` it also has `precompile`.
     """
     pipeline = Pipeline.create(passes, strict, verify)
     if unknown := sorted(jit_options.keys() - _JIT_OPTIONS):
-        known = ", ".join(["passes", "strict", "verify", *_JIT_OPTIONS])
+        known = ", ".join([*_OWN_OPTIONS, *_JIT_OPTIONS])
         raise TypeError(f"optimize() has no option {unknown[0]!r}. Its options are {known}.")
     if len(fun) > 1:
         raise TypeError("optimize() takes one function; give its options as keywords")
+    is_static = dynamic is None or dynamic is False
+    if is_static and (constraints is not None or buckets is not None):
+        raise TypeError("constraints and buckets need dynamic, which names the dimensions that they speak of")
 
     def decorate(fun: Callable[..., Any]) -> Any:
         if not callable(fun):
             raise TypeError(f"optimize() needs a function, not {fun!r}")
         if os.environ.get("JAXPASSES_DISABLE", "").strip().lower() in ("1", "true", "yes", "on"):
-            return jax.jit(fun, **jit_options)
-        jitted = jax.jit(_Deferred.of(fun, pipeline, jit_options), **jit_options)
+            plain: Any = jax.jit(fun, **jit_options)
+            if not is_static:
+                plain.precompile = lambda *args, **kwargs: []
+            return plain
+        deferred = _Deferred.of(fun, pipeline, jit_options)
+        jitted = jax.jit(deferred, **jit_options)
         # This also keeps `fun` alive.
-        return functools.update_wrapper(jitted, fun, updated=["__dict__"] if inspect.isfunction(fun) else [])
+        functools.update_wrapper(jitted, fun, updated=["__dict__"] if inspect.isfunction(fun) else [])
+        if is_static:
+            return jitted
+        return DynamicFunction(fun, jitted, deferred.pipeline, jit_options, (dynamic, constraints, buckets))
 
     return decorate(*fun) if fun else decorate
 
@@ -85,7 +111,7 @@ class _Deferred:
     def __init__(self, fun: Callable[[], Any], pipeline: Pipeline, options: dict[str, Any]) -> None:
         self._fun, self._options = fun, options
         shardings = options.get("in_shardings"), options.get("out_shardings")
-        self._pipeline = Pipeline(pipeline.passes, pipeline.strict, pipeline.verify, _origin(fun()), shardings)
+        self.pipeline = Pipeline(pipeline.passes, pipeline.strict, pipeline.verify, _origin(fun()), shardings)
         self.__name__ = getattr(fun(), "__name__", getattr(_innermost(fun()), "__name__", type(fun()).__name__))
 
     @classmethod
@@ -95,7 +121,7 @@ class _Deferred:
         made = cls._made.setdefault(id(fun), collections.deque(maxlen=8))
         new = cls(weakref.ref(fun), pipeline, jit_options)
         for old in tuple(made):
-            if old._pipeline.has_options_of(pipeline) and old._options == jit_options:
+            if old.pipeline.has_options_of(pipeline) and old._options == jit_options:
                 return old
         made.append(new)
         return new
@@ -109,10 +135,10 @@ class _Deferred:
         fun = self._fun()
         fresh = functools.wraps(fun, updated=())(lambda *args, **kwargs: fun(*args, **kwargs))
         static = {name: value for name, value in self._options.items() if name.startswith("static_")}
-        return ir.deferring(jax.jit(fresh, **static), self._pipeline)(*args, **kwargs)
+        return ir.deferring(jax.jit(fresh, **static), self.pipeline)(*args, **kwargs)
 
     def __reduce__(self) -> Any:
-        return _Deferred, (functools.partial(_identity, self._fun()), self._pipeline, self._options)
+        return _Deferred, (functools.partial(_identity, self._fun()), self.pipeline, self._options)
 
 
 def _identity(value: Any) -> Any:

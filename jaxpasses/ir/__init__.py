@@ -3,7 +3,9 @@
 from jaxpasses.ir.bodies import (
     Body,
     Scope,
+    as_closed,
     bind_with_bodies,
+    bind_with_leading,
     bodies,
     carries,
     is_branch,
@@ -25,6 +27,7 @@ from jaxpasses.ir.build import (
     full_like,
     located_at,
     trace,
+    trace_tree,
     with_derivative_of,
     with_weak_type,
     without_constants,
@@ -40,6 +43,7 @@ from jaxpasses.ir.read import (
     Var,
     atom_key,
     aval,
+    calls_into_jax,
     code_size,
     count,
     dtype,
@@ -65,3 +69,4 @@ from jaxpasses.ir.read import (
     walk,
     with_shape,
 )
+from jaxpasses.ir.runtime import is_eager, trace_settings, weakly_typed

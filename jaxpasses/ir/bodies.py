@@ -141,6 +141,11 @@ def bodies(eqn: Eqn) -> list[Body]:
     return [Body(eqn, index, _closed(jaxpr), source) for index, (jaxpr, source) in enumerate(zip(jaxprs, sources))]
 
 
+def as_closed(value: Any) -> Jaxpr | None:
+    """A parameter as a closed jaxpr, if it is a jaxpr of either kind."""
+    return _closed(value) if isinstance(value, (core.Jaxpr, core.ClosedJaxpr)) else None
+
+
 def _closed(jaxpr: Any) -> Jaxpr:
     return jaxpr if isinstance(jaxpr, core.ClosedJaxpr) else core.ClosedJaxpr(jaxpr, [])
 
@@ -161,6 +166,21 @@ def bind_with_bodies(eqn: Eqn, operands: Sequence[Any], jaxprs: Sequence[Jaxpr])
     if eqn.primitive.name.startswith("custom_"):
         return build.evaluate(jaxprs[0], operands)  # its derivative rule is for the old shapes
     return build.bind(eqn, operands, **_body_params(eqn, [build.without_constants(jaxpr, eqn) for jaxpr in jaxprs]))
+
+
+def bind_with_leading(eqn: Eqn, leading: Sequence[Any], operands: Sequence[Any], jaxprs: Sequence[Jaxpr]) -> list[Any]:
+    """Apply a cond, while or call with bodies that take the operands `leading` before their own."""
+    name, count = eqn.primitive.name, len(leading)
+    if name == "optimized":
+        return build.bind(eqn, [*leading, *operands], call_jaxpr=jaxprs[0])
+    if name == "while":
+        test, body, carried = while_operands(eqn, operands)
+        counts = {"cond_nconsts": count + len(test), "body_nconsts": count + len(body)}
+        eqn, operands = eqn.replace(params=eqn.params | counts), [*test, *leading, *body, *carried]
+    elif isinstance(eqn.params.get("prevent_cse"), tuple):
+        eqn = eqn.replace(params=eqn.params | {"prevent_cse": (False,) * count + eqn.params["prevent_cse"]})
+    first = name == "cond"
+    return bind_with_bodies(eqn, [*operands[:first], *leading, *operands[first:]], jaxprs)
 
 
 def _body_params(eqn: Eqn, jaxprs: Sequence[Jaxpr]) -> dict[str, Any]:

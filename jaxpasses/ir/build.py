@@ -68,6 +68,18 @@ def trace(fun: Callable[..., Sequence[Any]], avals: Sequence[Any], *, lower: boo
     return core.ClosedJaxpr(jaxpr, consts)
 
 
+def trace_tree(fun: Callable[..., Any], avals: Sequence[Any], *, lower: bool = True) -> tuple[Jaxpr, Any]:
+    """Trace a function that returns a pytree. Gives the tree's structure too."""
+    trees = []
+
+    def flat(*args: Any) -> list[Any]:
+        leaves, tree = jax.tree.flatten(fun(*args))
+        trees.append(tree)
+        return leaves
+
+    return trace(flat, avals, lower=lower), trees[0]
+
+
 def full_like(atom: Atom, number: int) -> Any:
     """A constant of exactly this type, with its sharding. Zero also works for random keys."""
     zeros = ad.zeros_like_aval(atom.aval)

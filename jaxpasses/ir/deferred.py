@@ -39,15 +39,8 @@ def deferring(jitted: Callable[..., Any], rewriter: Rewriter) -> Callable[..., A
     def deferred(*args: Any, **kwargs: Any) -> Any:
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return jitted(*args, **kwargs)
-        trees = []
-
-        def flat() -> list[Any]:
-            leaves, tree = jax.tree.flatten(jitted(*args, **kwargs))
-            trees.append(tree)
-            return leaves
-
-        leaves = _defer(_without_jit(build.trace(flat, [])), rewriter)
-        return jax.tree.unflatten(trees[0], leaves)
+        traced, tree = build.trace_tree(lambda: jitted(*args, **kwargs), [], lower=False)
+        return jax.tree.unflatten(tree, _defer(_without_jit(traced), rewriter))
 
     return deferred
 

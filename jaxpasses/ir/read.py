@@ -25,6 +25,7 @@ T = TypeVar("T")
 # Stands in for a symbolic dimension wherever a size is only an estimate.
 _GUESSED_DIMENSION = 128
 
+_JAX_ROOT = os.path.dirname(jax.__file__) + os.sep
 source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)) + os.sep)
 
 
@@ -170,6 +171,11 @@ def source(eqn: Eqn) -> str:
     """The user's "file:line" that made this equation."""
     frame = re.fullmatch(r"(.*?:\d+)(:\d+)? \(.*\)", source_info_util.summarize(eqn.source_info))
     return frame[1] if frame else "unknown"
+
+
+def calls_into_jax(eqn: Eqn) -> bool:
+    """Whether `eqn` calls one of JAX's own jitted functions, such as `jnp.where`."""
+    return eqn.primitive.name == "jit" and _JAX_ROOT in (eqn.params["jaxpr"].jaxpr.debug_info.func_src_info or "")
 
 
 def short_source(eqn: Eqn) -> str:

@@ -1,12 +1,13 @@
 """The table of axes: where an axis goes, whether its positions mix, and how to resize or move it."""
 
 from jaxpasses.analysis.axes.moving import apply_moved, contract, moved_block
-from jaxpasses.analysis.axes.rules import has_rule
+from jaxpasses.analysis.axes.rules import SHAPE_PARAMS, has_rule, label
 from jaxpasses.analysis.axes.signature import Signature
 from jaxpasses.analysis.axes.slicing import Axes, Slicing, plan_slicing
 from jaxpasses.analysis.axes.table import AxisTable
 
 __all__ = [
+    "SHAPE_PARAMS",
     "Axes",
     "AxisTable",
     "Signature",
@@ -14,6 +15,7 @@ __all__ = [
     "apply_moved",
     "contract",
     "has_rule",
+    "label",
     "moved_block",
     "plan_slicing",
 ]

@@ -1,0 +1,33 @@
+"""What code that runs outside `jax.jit`, and calls it, must know about JAX's state."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+from jax.extend import core, linear_util
+
+with jax.core.eval_context():
+    _EAGER = core.get_opaque_trace_state()
+
+
+def is_eager() -> bool:
+    """Whether no transformation is tracing, so that calls give arrays."""
+    return bool(core.get_opaque_trace_state() == _EAGER) and not jax.config.jax_disable_jit  # type: ignore[attr-defined]
+
+
+def trace_settings() -> Hashable:
+    """A token for the settings that jit's cache depends on, such as x64. `jax.clear_caches` makes a new one."""
+    return _token(_NOTHING)
+
+
+# JAX adds those settings to the key of this cache.
+_token = linear_util.cache(lambda _: object())
+_NOTHING = linear_util.wrap_init(is_eager, debug_info=core.DebugInfo("jaxpasses", "settings", None, None))
+
+
+def weakly_typed(array: Any) -> Any:
+    """The same buffers with a weak type. Every JAX function that does this compiles for each shape."""
+    shards = [shard.data for shard in array.addressable_shards]
+    return type(array)(jax.typeof(array).update(weak_type=True), array.sharding, shards, committed=array.committed)

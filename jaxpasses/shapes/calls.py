@@ -1,0 +1,93 @@
+"""The arguments of one call, split as `jax.jit` splits them."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+
+# An argument's position, or its keyword.
+Place = int | str
+
+
+class Parameters:
+    """A function's parameters, and which of them its jit options make static or donate."""
+
+    def __init__(self, fun: Callable[..., Any], jit_options: Mapping[str, Any]) -> None:
+        self.by_name = inspect.signature(fun).parameters
+        kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
+        self.positional = [name for name, parameter in self.by_name.items() if parameter.kind in kinds]
+        self.static = self._places(jit_options.get("static_argnums"), jit_options.get("static_argnames"))
+        self.donated = self._places(jit_options.get("donate_argnums"), jit_options.get("donate_argnames"))
+
+    def _places(self, numbers: Any, names: Any) -> frozenset[Place]:
+        """Given only one of the two, jit infers the other."""
+        places = {*_listed(numbers), *_listed(names)}
+        if numbers is None or names is None:
+            places = {place for pair in enumerate(self.positional) if places & {*pair} for place in pair} | places
+        return frozenset(places)
+
+    def of_kind(self, kind: Any) -> str | None:
+        return next((name for name, parameter in self.by_name.items() if parameter.kind == kind), None)
+
+    def name_of(self, place: Place) -> str:
+        if isinstance(place, str):
+            return place
+        extra = place - len(self.positional)
+        return self.positional[place] if extra < 0 else f"{self.of_kind(inspect.Parameter.VAR_POSITIONAL)}[{extra}]"
+
+    def split(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+        given: dict[Place, Any] = {**dict(enumerate(args)), **dict(sorted(kwargs.items()))}  # type: ignore[dict-item]
+        static = {}
+        for place in self.static:
+            place = place + len(args) if isinstance(place, int) and place < 0 else place
+            if place in given:
+                static[place] = given.pop(place)
+        leaves, tree = jax.tree.flatten(list(given.values()))
+        form = Form(tuple(given), tree, frozenset((place, type(value), value) for place, value in static.items()))
+        return Call(self, form, given, leaves, tuple(map(jax.typeof, leaves)))
+
+
+def _listed(option: Any) -> list[Any]:
+    return [] if option is None else [option] if isinstance(option, (int, str)) else list(option)
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """All of a call but its arrays."""
+
+    places: tuple[Place, ...]
+    tree: Any
+    static: frozenset[tuple[Place, type, Hashable]]
+
+    def apply(self, fun: Callable[..., Any], leaves: Sequence[Any]) -> Any:
+        given = dict(zip(self.places, self.tree.unflatten(leaves))) | {place: value for place, _, value in self.static}
+        keywords = {place: value for place, value in given.items() if isinstance(place, str)}
+        return fun(*(given[i] for i in range(len(given) - len(keywords))), **keywords)
+
+    def leaf_places(self) -> Iterator[Place]:
+        for place, child in zip(self.places, self.tree.children()):
+            yield from [place] * child.num_leaves
+
+
+@dataclasses.dataclass(slots=True)
+class Call:
+    parameters: Parameters
+    form: Form
+    arguments: Mapping[Place, Any]
+    leaves: Sequence[Any]
+    avals: tuple[Any, ...]
+
+    def leaf_name(self, leaf: int) -> str:
+        paths = [
+            self.parameters.name_of(place) + jax.tree_util.keystr(path)
+            for place, value in self.arguments.items()
+            for path, _ in jax.tree.leaves_with_path(value)
+        ]
+        return paths[leaf]
+
+    def sharding(self, leaf: int) -> Any:
+        return getattr(self.leaves[leaf], "sharding", None)

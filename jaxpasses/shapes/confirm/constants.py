@@ -1,0 +1,146 @@
+"""Values that are known once the sizes are, and when two constants or parameters count as the same."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import types
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def _divide(a: np.ndarray, b: np.ndarray) -> Any:
+    if a.dtype.kind not in "iu":
+        return a / b
+    return (a - np.fmod(a, b)) // b if b.all() else None
+
+
+def _convert(x: np.ndarray, new_dtype: Any, **_: Any) -> Any:
+    """NumPy and XLA disagree on floats that an integer type cannot hold."""
+    if jax.dtypes.issubdtype(new_dtype, np.integer) and x.dtype.kind not in "biu":
+        limits = jax.numpy.iinfo(new_dtype)
+        return x.astype(new_dtype) if ((x >= limits.min) & (x < limits.max)).all() else None
+    return None if x.dtype.kind == "c" else x.astype(new_dtype)
+
+
+def _broadcast(x: np.ndarray, shape: Sequence[int], broadcast_dimensions: Sequence[int], **_: Any) -> Any:
+    kept = dict(zip(broadcast_dimensions, x.shape))
+    return np.broadcast_to(
+        x.transpose(np.argsort(broadcast_dimensions)).reshape([kept.get(i, 1) for i in range(len(shape))]), shape
+    )
+
+
+def _slice(x: np.ndarray, start_indices: Any, limit_indices: Any, strides: Any) -> Any:
+    return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
+
+
+_UFUNCS = {
+    "abs": np.abs, "add": np.add, "and": np.bitwise_and, "ceil": np.ceil, "div": _divide, "eq": np.equal,
+    "floor": np.floor, "ge": np.greater_equal, "gt": np.greater, "le": np.less_equal, "lt": np.less,
+    "max": np.maximum, "min": np.minimum, "mul": np.multiply, "ne": np.not_equal, "neg": np.negative,
+    "not": np.invert, "or": np.bitwise_or, "sign": np.sign, "sub": np.subtract,
+}  # fmt: skip
+_FOLDS: dict[str, Callable[..., Any]] = {
+    "broadcast_in_dim": _broadcast,
+    "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
+    "concatenate": lambda *pieces, dimension: np.concatenate(pieces, dimension),
+    "convert_element_type": _convert,
+    "integer_pow": lambda x, y: x**y if y >= 0 or x.dtype.kind == "f" else None,
+    "iota": lambda shape, dimension, **_: _broadcast(np.arange(shape[dimension]), shape, [dimension]),
+    "rem": lambda a, b: np.fmod(a, b) if b.all() else None,
+    "rev": lambda x, dimensions: np.flip(x, tuple(dimensions)),
+    "select_n": lambda which, *cases: np.choose(which.astype(int), cases, mode="clip"),
+    "slice": _slice,
+    "transpose": lambda x, permutation: x.transpose(permutation),
+}
+
+
+def can_fold(name: str, shape: Sequence[int]) -> bool:
+    """Vectors of indices are worth computing. A matrix, such as a causal mask, is cheaper to compare by its code."""
+    return (name in _UFUNCS or name in _FOLDS) and np.prod(shape) <= 8 * max(shape, default=1)
+
+
+def fold(name: str, operands: Sequence[np.ndarray], params: dict[str, Any], dtype: Any) -> np.ndarray | None:
+    with np.errstate(all="ignore"):
+        if name in _UFUNCS:
+            result = _UFUNCS[name](*operands) if operands[0].dtype.kind != "c" else None  # type: ignore[operator]
+        else:
+            result = _FOLDS[name](*operands, **params)
+        return None if result is None else np.asarray(result).astype(dtype, copy=False)
+
+
+class Pool:
+    """Gives equal constants one number."""
+
+    def __init__(self) -> None:
+        self._small: dict[Hashable, int] = {}
+        self._others: list[Any] = []
+
+    def key(self, value: Any) -> Hashable:
+        if isinstance(value, np.ndarray) and value.size == 1:
+            return value.dtype, self._scalar(value.reshape(()))
+        for number, other in enumerate(self._others):
+            if _same_array(value, other):
+                return number
+        self._others.append(value)
+        return len(self._others) - 1
+
+    def _scalar(self, value: np.ndarray) -> bytes:
+        """Python computes `0.1 * n` in doubles, and a program on a traced size in its own precision."""
+        if value.dtype.kind == "f" and value.itemsize >= 4 and np.isfinite(value) and value % 1:
+            step = np.spacing(value)
+            for near in (value, value + step, value - step, value + 2 * step, value - 2 * step):
+                if near.tobytes() in self._small:
+                    return near.tobytes()
+            self._small[value.tobytes()] = 0
+        return value.tobytes()
+
+
+def _same_array(a: Any, b: Any) -> bool:
+    if a is b:
+        return True
+    if not (isinstance(a, np.ndarray) and isinstance(b, np.ndarray)) or (a.size, a.dtype) != (b.size, b.dtype):
+        return False
+    same_memory = a.__array_interface__ == b.__array_interface__
+    return same_memory or a.tobytes() == b.tobytes()
+
+
+def object_key(value: Any, pool: Pool, depth: int = 12) -> Hashable:
+    """Equal for two objects that behave alike. Each trace makes its callbacks anew, so identity is too strict."""
+
+    def keys(*parts: Any) -> Hashable:
+        return type(value), *(object_key(part, pool, depth - 1) for part in parts)
+
+    if depth and isinstance(value, types.FunctionType) and "<locals>" in value.__qualname__:
+        cells = [cell.cell_contents for cell in value.__closure__ or () if cell != types.CellType()]
+        others = [part for part in cells if part is not value]
+        return value.__code__, id(value.__globals__), keys(value.__defaults__, value.__kwdefaults__, *others)
+    if depth and isinstance(value, functools.partial):
+        return keys(value.func, value.args, value.keywords)
+    if depth and isinstance(value, (tuple, list, dict)):
+        return keys(*(value.items() if isinstance(value, dict) else value))
+    if depth and callable(value) and dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return keys(*(getattr(value, field.name, None) for field in dataclasses.fields(value)))
+    if isinstance(value, np.ndarray):
+        return value.shape, pool.key(value)
+    if isinstance(value, (str, int, float, np.dtype, jax.tree_util.PyTreeDef, types.MethodType)):
+        return type(value), value
+    return _ByEquality(value)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _ByEquality:
+    """Makes any object a key, even one that is unhashable or whose `==` gives an array."""
+
+    value: Any
+
+    def __hash__(self) -> int:
+        return hash(type(self.value))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _ByEquality) or type(self.value) is not type(other.value):
+            return False
+        return self.value is other.value or (isinstance(self.value, Hashable) and (self.value == other.value) is True)

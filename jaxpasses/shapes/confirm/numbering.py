@@ -1,0 +1,278 @@
+"""Number the values of two programs so that equal numbers mean equal elements."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxpasses import ir
+from jaxpasses.analysis import effects, families
+from jaxpasses.shapes import expressions
+from jaxpasses.shapes.confirm import constants, forms, views
+from jaxpasses.shapes.confirm.views import View
+from jaxpasses.shapes.padding import is_dynamic
+
+# A value is a NumPy array if it follows from the sizes alone.
+Value = View | np.ndarray
+
+_IDENTITIES = frozenset({"copy", "name", "reshape", "squeeze", "stop_gradient"})
+_PICKING = frozenset({"broadcast_in_dim", "rev", "slice", "transpose"})
+# What remains of them once derivatives are taken is their body.
+_CALLS = frozenset({"closed_call", "custom_jvp_call", "custom_vjp_call", "eval_jaxpr", "jit", "remat2"})
+
+
+def compare(symbolic: ir.Jaxpr, sizes: Mapping[str, int], concrete: ir.Jaxpr) -> tuple[bool, ir.Eqn | None]:
+    """Whether both programs compute the same elements at `sizes`. If not, also an equation that one of them lacks."""
+    table = _Table()
+    expected = _Program(table, sizes).outcome(symbolic)
+    shared = len(table.origins)
+    found = _Program(table, {}).outcome(concrete)
+    if found == expected:
+        return True, None
+    differing = [(a, b) for a, b in zip(found, expected) if a != b]
+    for number in [*(a.base for a, _ in differing), *(b.base for _, b in differing)]:
+        while earlier := [operand for operand in table.origins[number].operands if operand >= shared]:
+            number = earlier[0]
+        if eqn := table.origins[number].eqn:
+            return False, eqn
+    return False, None
+
+
+class _Origin(NamedTuple):
+    eqn: ir.Eqn | None
+    operands: Sequence[int]
+
+
+class _Table:
+    def __init__(self) -> None:
+        self.numbers: dict[Hashable, int] = {}
+        self.origins: list[_Origin] = []
+        self.pool = constants.Pool()
+
+
+class _Program:
+    """Numbers one program. Bodies are numbered with their operands put in, so their order does not matter."""
+
+    def __init__(self, table: _Table, sizes: Mapping[str, int]) -> None:
+        self._table, self._sizes = table, sizes
+        self._dims: dict[int, int] = {}
+        self._eqn: ir.Eqn | None = None
+        self._depth = 0
+        self._last_effect = self._new("no effect", 1)
+
+    def outcome(self, jaxpr: ir.Jaxpr) -> list[View]:
+        inputs = [self._new(("input", i), math.prod(self._shape(var))) for i, var in enumerate(jaxpr.invars)]
+        return self._body(jaxpr, inputs)
+
+    def _new(self, key: Hashable, count: int, operands: Sequence[View] = ()) -> View:
+        number = self._table.numbers.setdefault((key, *operands), len(self._table.origins))
+        if number == len(self._table.origins):
+            self._table.origins.append(_Origin(self._eqn, [operand.base for operand in operands]))
+        return View.whole(number, count)
+
+    def _static(self, value: Any) -> Any:
+        """A dimension, or a parameter that holds some, at this program's sizes."""
+        if type(value) is int:
+            return value
+        if is_dynamic(value):
+            if id(value) not in self._dims:
+                self._dims[id(value)] = expressions.of(value).at(self._sizes)
+            return self._dims[id(value)]
+        if type(value) in (tuple, list):
+            return tuple(map(self._static, value))
+        return int(value) if isinstance(value, np.integer) else value
+
+    def _shape(self, atom: ir.Atom) -> tuple[int, ...]:
+        return tuple(map(self._static, ir.shape(atom)))
+
+    def _constant(self, value: Any, atom: ir.Atom) -> Value:
+        if ir.has_dtype(atom, jax.dtypes.prng_key) and value.is_fully_addressable:
+            data = np.asarray(jax.random.key_data(value))
+            return self._new(("keys", value.dtype, self._table.pool.key(data)), value.size)
+        if not ir.is_array(atom) or (isinstance(value, jax.Array) and value.size > 4096):
+            return self._new(("constant", self._table.pool.key(value)), ir.size(atom))
+        return np.asarray(value).astype(ir.dtype(atom), copy=False)
+
+    def _view(self, value: Value) -> View:
+        if isinstance(value, View):
+            return value
+        if value.size > 1 and value.dtype.kind != "c" and _is_uniform(value):
+            return View.of(self._view(value.flat[:1]).base, 0, [(value.size, 0)])
+        return self._new(("constant", self._table.pool.key(value)), value.size)
+
+    def _body(self, jaxpr: ir.Jaxpr, operands: Sequence[Value]) -> list[View]:
+        """The results of a body that runs apart from the code around it, and then its last effect."""
+        outer, eqn = self._last_effect, self._eqn
+        self._last_effect, self._depth = self._new("no effect", 1), self._depth + 1
+        results = [*map(self._view, self._inline(jaxpr, operands)), self._last_effect]
+        self._last_effect, self._eqn, self._depth = outer, eqn, self._depth - 1
+        return results
+
+    def _inline(self, jaxpr: ir.Jaxpr, operands: Sequence[Value]) -> list[Value]:
+        values: dict[ir.Var, Value] = dict(zip(jaxpr.invars, operands, strict=True))
+        values.update({var: self._constant(value, var) for var, value in ir.constants(jaxpr).items()})
+
+        def read(atom: ir.Atom) -> Value:
+            return values[atom] if isinstance(atom, ir.Var) else self._constant(atom.val, atom)
+
+        caller = self._eqn
+        for eqn in jaxpr.eqns:
+            self._eqn = _located(eqn, caller)
+            values.update(zip(eqn.outvars, self._apply(eqn, list(map(read, eqn.invars))), strict=True))
+        self._eqn = caller
+        return list(map(read, jaxpr.outvars))
+
+    def _apply(self, eqn: ir.Eqn, operands: list[Value]) -> Sequence[Value]:
+        name = eqn.primitive.name
+        if name in _CALLS:
+            return self._inline(ir.bodies(eqn)[0].jaxpr, operands)
+        if name == "optimized":
+            return self._inline(eqn.params["call_jaxpr"], operands)
+        if name in ("scan", "while"):
+            return self._loop(eqn, operands)
+        params = {key: self._static(value) for key, value in eqn.params.items()}
+        shapes = [self._shape(atom) for atom in (*eqn.invars, *eqn.outvars)]
+        if len(eqn.outvars) == 1 and all(map(math.prod, shapes[:1] + shapes[-1:])):
+            result = self._in_normal_form(eqn, operands, params, shapes)
+            if result is not None:
+                return [result]
+        if name == "cond":
+            results = [self._body(body.jaxpr, operands[1:]) for body in ir.bodies(eqn)]
+            key = name, params.get("branches_platforms")
+            return self._results(eqn, key, [self._view(operands[0]), *(view for body in results for view in body)])
+        key = name, tuple(shapes), *((key, self._parameter(value)) for key, value in sorted(params.items()))
+        return self._results(eqn, key, list(map(self._view, operands)))
+
+    def _results(self, eqn: ir.Eqn, key: Hashable, operands: list[View]) -> list[View]:
+        if effects.is_pure(eqn):
+            whole = self._new(key, 1, operands)
+        else:
+            whole = self._last_effect = self._new(key, 1, [*operands, self._last_effect])
+        return [self._new(i, math.prod(self._shape(var)), [whole]) for i, var in enumerate(eqn.outvars)]
+
+    def _parameter(self, value: Any) -> Hashable:
+        if jaxpr := ir.as_closed(value):
+            inputs = [self._bound(i, var) for i, var in enumerate(jaxpr.invars)]
+            return tuple(self._body(jaxpr, inputs))
+        if isinstance(value, jax.core.ShapedArray):
+            return self._static(value.shape), value.dtype
+        if isinstance(value, tuple):
+            return tuple(map(self._parameter, value))
+        return constants.object_key(value, self._table.pool)
+
+    def _bound(self, place: Hashable, var: ir.Var) -> View:
+        return self._new(("bound", self._depth, place), math.prod(self._shape(var)))
+
+    def _loop(self, eqn: ir.Eqn, operands: list[Value]) -> list[Value]:
+        """`fori_loop` is a scan up to a static size, and a while loop with one more carry up to a symbolic one."""
+        *test, body = ir.bodies(eqn)
+        carried = {body.sources.index(position): result for position, result in ir.carries(eqn).items()}
+        changing = [i for i, result in carried.items() if body.jaxpr.outvars[result] is not body.jaxpr.invars[i]]
+        inputs, moving = [operands[position] for position in body.sources], []
+        for i, var in enumerate(body.jaxpr.invars):
+            if i in changing or len(ir.shape(var)) != len(ir.shape(eqn.invars[body.sources[i]])):
+                moving.append(self._view(inputs[i]))
+                inputs[i] = self._bound(len(moving), var)
+        *results, last_effect = self._body(body.jaxpr, inputs)
+        fixed = {result: inputs[i] for i, result in carried.items() if i not in changing}
+        parts = [*moving, *(view for i, view in enumerate(results) if i not in fixed), last_effect]
+
+        key: Hashable = len(changing), len(moving)
+        if not test:
+            key = key, self._static(eqn.params["length"]), eqn.params["reverse"]
+        elif (trips := forms.counted_trips(eqn, operands)) is not None:
+            key = key, trips, False
+        else:
+            consts = ir.while_operands(eqn, operands)[0]
+            parts += self._body(test[0].jaxpr, [*consts, *(inputs[i] for i in carried)])
+            key = key, self._shape(test[0].jaxpr.outvars[0])
+        others = [var for i, var in enumerate(eqn.outvars) if i not in fixed]
+        made = iter(self._results(eqn.replace(outvars=others), key, parts))
+        return [fixed[i] if i in fixed else next(made) for i in range(len(eqn.outvars))]
+
+    def _in_normal_form(
+        self, eqn: ir.Eqn, operands: list[Value], params: dict[str, Any], shapes: list[tuple[int, ...]]
+    ) -> Value | None:
+        name, shape, dtype = eqn.primitive.name, shapes[-1], getattr(eqn.outvars[0].aval, "dtype", None)
+        if name == "dim_as_value":
+            return np.asarray(params["dim"], dtype)
+        same_type = name == "convert_element_type" and ir.dtype(eqn.invars[0]) == dtype
+        if same_type or (name in _IDENTITIES and not params.get("dimensions" if name == "reshape" else "")):
+            return operands[0].reshape(shape) if isinstance(operands[0], np.ndarray) else operands[0]
+        known = [x.reshape(own) for x, own in zip(operands, shapes) if isinstance(x, np.ndarray)]
+        if len(known) == len(operands) and constants.can_fold(name, shape):
+            if (folded := constants.fold(name, known, params, dtype)) is not None:
+                return np.broadcast_to(folded, shape)
+        if name in _PICKING:
+            return self._pick(operands[0], shapes[0], views.picks(name, params, shapes[0], shape), shape)
+        if name in families.ELEMENTWISE:
+            return self._elementwise(name, operands, params, shapes)
+        if picks := forms.known_picks(name, operands, params, shapes):
+            if name in ("gather", "dynamic_slice"):
+                return self._pick(operands[0], shapes[0], picks, shape)
+            return self._put(eqn, operands, picks, shapes)
+        if key := forms.without_unit_axes(name, params, shapes):
+            if key == forms.NOTHING_TO_REDUCE:
+                return operands[0]
+            others = [(key, self._parameter(params[key])) for key in forms.other_parameters(params)]
+            return self._new((name, dtype, key, *others), math.prod(shape), list(map(self._view, operands)))
+        return None
+
+    def _pick(self, value: Value, shape: Sequence[int], picks: views.Picks, result: Sequence[int]) -> View:
+        view = self._view(value)
+        if (strides := view.strides(shape)) is None:
+            view, strides = self._new("copy", math.prod(shape), [view]), views.row_major(shape)
+        return picks.of(view.base, view.offset, strides, result)
+
+    def _put(self, eqn: ir.Eqn, operands: list[Value], picks: views.Picks, shapes: list[tuple[int, ...]]) -> View:
+        """Pads, updates of slices and scatters to evenly spaced places. A slice's gradient may be any of them."""
+        name, count = eqn.primitive.name, math.prod(shapes[-1])
+        target, update = (1, 0) if name == "pad" else (0, 1 if name == "dynamic_update_slice" else 2)
+        old, new = self._view(operands[target]), self._view(operands[update])
+        if name == "pad":
+            old = View.of(old.base, old.offset, [(count, 0)])
+        places = picks.of(0, 0, views.row_major(shapes[-1]), shapes[update])
+        how: Hashable = name if name in families.SCATTERS else "scatter", None
+        if name == "scatter-add" and forms.are_distinct(places):
+            zero = self._view(np.zeros((), ir.dtype(eqn.outvars[0])))
+            how = ("scatter", None) if old.base == zero.base else how
+        elif name == "scatter":
+            how = name, self._parameter(eqn.params["update_jaxpr"]) if eqn.params["update_jaxpr"] else None
+        if how == ("scatter", None) and places == View.whole(0, count):
+            return new
+        return self._new(("put", how, places), count, [old, new])
+
+    def _elementwise(
+        self, name: str, operands: list[Value], params: dict[str, Any], shapes: list[tuple[int, ...]]
+    ) -> View:
+        shape, count = shapes[-1], math.prod(shapes[-1])
+        inputs = [
+            self._view(value)
+            if own == shape
+            else self._pick(
+                value,
+                own,
+                views.picks("broadcast_in_dim", {"broadcast_dimensions": range(len(own))}, own, shape),
+                shape,
+            )
+            for value, own in zip(operands, shapes)
+        ]
+        key = name, *((key, self._parameter(params[key])) for key in forms.other_parameters(params))
+        if all(view.is_uniform for view in inputs):
+            one = self._new(key, 1, [View(view.base, view.offset, ()) for view in inputs])
+            return View.of(one.base, 0, [(count, 0)])
+        return self._new(key, count, inputs)
+
+
+def _is_uniform(value: np.ndarray) -> bool:
+    bits = value.view(f"u{value.itemsize}")
+    return bool(bits.flat[0] == bits.flat[-1] and (bits == bits.flat[0]).all())
+
+
+def _located(eqn: ir.Eqn, caller: ir.Eqn | None) -> ir.Eqn:
+    """JAX's own functions are traced once for all callers, so only the call knows the user's line."""
+    return caller if caller is not None and ir.calls_into_jax(caller) else eqn

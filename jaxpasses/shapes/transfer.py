@@ -1,0 +1,73 @@
+"""Pad arguments and trim results. JAX's own `pad` and slicing would compile for every size."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxpasses import ir
+from jaxpasses.shapes.padding import fit
+
+Shape = tuple[int, ...]
+
+# Up to here, an accelerator's array crosses the bus and back in far less time than a compilation takes.
+_MOST_BYTES_THROUGH_HOST = 2**20
+
+
+def resize(value: Any, read_as: Shape, fitted: Shape, result: Shape) -> Any:
+    """Reshape to `read_as`, pad or cut to `fitted`, and reshape to `result`, keeping the type and the sharding."""
+    if np.shape(value) == read_as == fitted == result:
+        return value
+    if isinstance(value, (np.ndarray, np.generic)):
+        return _on_host(value, read_as, fitted).reshape(result)
+    if not isinstance(value, jax.Array):
+        value = jax.device_put(value)
+    sharding = _sharding_for(value.sharding, result) if value.committed else None
+    on_cpu = next(iter(value.sharding.device_set)).platform == "cpu"
+    if not value.is_fully_addressable or not (on_cpu or value.nbytes <= _MOST_BYTES_THROUGH_HOST):
+        return _on_device(sharding)(value, read_as, fitted, result)
+    if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+        data = jax.random.key_data(value)
+        shapes = [shape + data.shape[value.ndim :] for shape in (read_as, fitted, result)]
+        return jax.random.wrap_key_data(resize(data, *shapes), impl=jax.random.key_impl(value))
+    host = np.asarray(value) if on_cpu else jax.device_get(value)
+    resized = jax.device_put(_on_host(host, read_as, fitted).reshape(result), sharding)
+    return ir.weakly_typed(resized) if value.weak_type else resized
+
+
+def _on_host(value: Any, read_as: Shape, fitted: Shape) -> np.ndarray:
+    common = tuple(map(slice, map(min, read_as, fitted)))
+    kept = value.reshape(read_as)[common]
+    if kept.shape == fitted:
+        return kept
+    padded = np.zeros(fitted, value.dtype)
+    padded[common] = kept
+    return padded
+
+
+@functools.lru_cache(maxsize=64)
+def _on_device(sharding: Any) -> Any:
+    def resize(value: Any, read_as: Shape, fitted: Shape, result: Shape) -> Any:
+        return fit(value.reshape(read_as), fitted).reshape(result)
+
+    return jax.jit(resize, static_argnums=(1, 2, 3), out_shardings=sharding)
+
+
+def shards(sharding: Any, axis: int) -> int:
+    """Into how many parts a sharding cuts one axis."""
+    if not isinstance(sharding, NamedSharding) or axis >= len(sharding.spec):
+        return 1
+    return int(np.prod([sharding.mesh.shape[name] for name in jax.tree.leaves(sharding.spec[axis])]))
+
+
+def _sharding_for(sharding: Any, shape: Shape) -> Any:
+    """As under jit, an axis that its devices do not divide is replicated."""
+    if not isinstance(sharding, NamedSharding):
+        return sharding
+    parts = [None if size % shards(sharding, i) else part for i, (size, part) in enumerate(zip(shape, sharding.spec))]
+    return sharding if parts == list(sharding.spec) else sharding.update(spec=PartitionSpec(*parts))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import itertools
 import threading
@@ -20,7 +21,8 @@ from jaxpasses.shapes import specs
 from jaxpasses.shapes.buckets import Limits
 from jaxpasses.shapes.calls import Call, Parameters
 from jaxpasses.shapes.obstacles import Obstacle
-from jaxpasses.shapes.programs import Family, Plan
+from jaxpasses.shapes.planning import Family
+from jaxpasses.shapes.programs import Launch, Plan, Program, listed
 
 _PASS_NAME = "EraseShapes"
 _MOST_PLANS = 4096
@@ -61,12 +63,15 @@ class DynamicFunction:
         if call is None:
             return self._exact(*args, **kwargs)
         key = call.form, call.avals, tuple(map(call.sharding, range(len(call.leaves)))), ir.trace_settings()
-        if (plan := self._plans.get(key)) is None:
+        plan, results = self._plans.get(key), None
+        if plan is None:
             with self._lock:
-                plan = self._plan(call, remember=True)
+                plan, results = self._plan(call, runs=True)
                 self._announce(plan)
                 _keep(self._plans, key, plan, _MOST_PLANS)
-        return plan.run(call.leaves) if plan.program else self._exact(*args, **kwargs)
+        if plan.launch is None:
+            return self._exact(*args, **kwargs)
+        return plan.finish(plan.launch(call.leaves) if results is None else results)
 
     def _split(self, args: Any, kwargs: Any) -> Call | None:
         """None under a transformation, which fixes the sizes, and for arguments that jit should reject itself."""
@@ -84,34 +89,45 @@ class DynamicFunction:
             _keep(self._families, family.key, family, _MOST_FAMILIES)
         return self._families[family.key], solution.sizes
 
-    def _plan(self, call: Call, *, remember: bool) -> Plan:
-        family, sizes = self._solve(call, remember=remember)
+    def _plan(self, call: Call, *, runs: bool) -> tuple[Plan, list[Any] | None]:
+        """The plan for a new size and, if they were computed meanwhile, the padded results."""
+        family, sizes = self._solve(call, remember=runs)
         if not sizes:
-            first = isinstance(self._axes, specs.Discovered)
-            return Plan("no axis has changed its size yet" if first else "no argument has a dynamic axis")
-        return family.plan(call, sizes)
+            is_waiting = isinstance(self._axes, specs.Discovered)
+            return Plan("no axis has changed its size yet" if is_waiting else "no argument has a dynamic axis"), None
+        if 0 in sizes.values():
+            return Plan(f"{listed(sizes)} leaves nothing to pad"), None
+        with contextlib.ExitStack() as stack:
+            launch, results = family.launch(call, sizes), None
+            if runs and family.last_was_confirmed and isinstance(launch, Launch):
+                results = stack.enter_context(launch.head_start(call.leaves))
+            return family.plan(call, sizes, launch), results
 
     def _announce(self, plan: Plan) -> None:
         if plan.obstacle:
             self._warn(plan.obstacle)
-        if not plan.program:
-            self._record(f"compiled for the exact size: {plan.summary}", plan)
-        elif not plan.program.announced:
-            plan.program.announced = True
-            self._record(f"compiled a new bucket: {plan.summary}", plan)
+        if plan.launch:
+            self._note_compiled(plan.launch.program, f"compiled a new bucket: {plan.summary}")
+        else:
+            self._record(self._remark(f"compiled for the exact size: {plan.summary}", plan))
+
+    def _note_compiled(self, program: Program, message: str) -> None:
+        if not program.is_compiled:
+            program.is_compiled = True
+            self._record(Remark(_PASS_NAME, True, message, self._pipeline.origin))
 
     def _warn(self, obstacle: Obstacle) -> None:
         if obstacle.source not in self._warned:
             self._warned.add(obstacle.source)
             warnings.warn(f"jaxpasses: {self.__name__} compiles for each exact size where, {obstacle}.", stacklevel=4)
 
-    def _record(self, message: str, plan: Plan) -> None:
-        logging.info("jaxpasses: %s %s", self.__name__, message)
-        self._compilations.append(self._remark(message, plan))
+    def _record(self, remark: Remark) -> None:
+        logging.info("jaxpasses: %s %s", self.__name__, remark.message)
+        self._compilations.append(remark)
 
     def _remark(self, message: str, plan: Plan) -> Remark:
         source = plan.obstacle.source if plan.obstacle else self._pipeline.origin
-        return Remark(_PASS_NAME, plan.program is not None, message, source)
+        return Remark(_PASS_NAME, plan.launch is not None, message, source)
 
     def precompile(self, /, *args: Any, **kwargs: Any) -> list[dict[str, int]]:
         """Compile the buckets for calls like this one, without running anything, and return their sizes.
@@ -130,20 +146,18 @@ class DynamicFunction:
                 if isinstance(program, Obstacle):
                     self._warn(program)
                     continue
-                program.compile(call)
+                program.lower(call.leaves).compile()
                 compiled.append(dict(program.buckets))
-                if not program.announced:
-                    program.announced = True
-                    self._record(f"compiled the bucket {program} ahead of time", Plan("", program=program))
+                self._note_compiled(program, f"compiled the bucket {listed(program.buckets)} ahead of time")
         return compiled
 
     def _explained(self, args: Any, kwargs: Any) -> tuple[ir.Jaxpr | None, list[Remark]]:
         """The padded program that a call would run, if any, with remarks on it and on past compilations."""
         with self._lock:
-            plan = self._plan(self._parameters.split(args, kwargs), remember=False)
-            this_call = plan.summary if plan.program else f"runs at its exact size: {plan.summary}"
+            plan, _ = self._plan(self._parameters.split(args, kwargs), runs=False)
+            this_call = plan.summary if plan.launch else f"runs at its exact size: {plan.summary}"
             remarks = [self._remark(this_call, plan), *self._compilations]
-        return plan.program.erased if plan.program else None, remarks
+        return plan.launch.program.erased if plan.launch else None, remarks
 
     def clear_cache(self) -> None:
         """Forget every compiled program."""

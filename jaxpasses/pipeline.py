@@ -72,7 +72,8 @@ class Pipeline:
         jaxpr = original = ir.absorb_deferred_calls(original, self.absorbs)
         gained = all(isinstance(one, passes.Simplify) for one in self.passes)
         for repeatable, group in itertools.groupby(self.passes, _only_speeds_up):
-            jaxpr, changed = self._repeat(list(group), _MAX_ROUNDS if repeatable else 1, jaxpr, context)
+            with ir.collector_paused():
+                jaxpr, changed = self._repeat(list(group), _MAX_ROUNDS if repeatable else 1, jaxpr, context)
             gained |= changed
         # With nothing gained, XLA gets exactly what jit would give it.
         return jaxpr if gained else original

@@ -1,5 +1,6 @@
 """Small programs and structural checks that the tests share."""
 
+import contextlib
 import inspect
 
 import jax
@@ -106,3 +107,19 @@ def line_of(fun, text):
     """The "file:line" of the line of `fun` that holds `text`."""
     lines, start = inspect.getsourcelines(fun)
     return f"{inspect.getsourcefile(fun)}:{start + next(i for i, line in enumerate(lines) if text in line)}"
+
+
+@contextlib.contextmanager
+def compilations():
+    """A list that gets an entry for each program that XLA compiles."""
+    compiled = []
+
+    def listen(event, seconds, **_):
+        if "backend_compile" in event:
+            compiled.append(seconds)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield compiled
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)

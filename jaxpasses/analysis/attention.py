@@ -14,6 +14,7 @@ from jaxpasses import ir
 from jaxpasses.analysis import families
 from jaxpasses.analysis.axes import AxisTable
 from jaxpasses.analysis.dependence import DependenceGraph
+from jaxpasses.analysis.scopes import PADDING
 from jaxpasses.analysis.terms import Terms
 
 # The contract's bound: a bias this low hides a position whatever its score.
@@ -107,7 +108,7 @@ class AttentionFinder:
             name, found, level = eqn.primitive.name, None, MASKING_BIAS
             if name == "select_n" and len(eqn.invars) == 3 and (fill := self._fill(eqn)) is not None:
                 position, level = self._main(eqn, [2 - fill]), self.terms[eqn.invars[1 + fill]].range.low
-                found = self._mask(eqn, 0, axis, bool(fill))
+                found = None if ir.in_named_scope(eqn, PADDING) else self._mask(eqn, 0, axis, bool(fill))
             elif name in ("add", "sub"):
                 position = self._main(eqn, [0, 1] if name == "add" else [0])
                 if position is not None and self._may_mask(eqn.invars[1 - position]):

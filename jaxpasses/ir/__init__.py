@@ -69,4 +69,4 @@ from jaxpasses.ir.read import (
     walk,
     with_shape,
 )
-from jaxpasses.ir.runtime import is_eager, trace_settings, weakly_typed
+from jaxpasses.ir.runtime import collector_paused, is_eager, trace_settings, weakly_typed

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import contextlib
+import gc
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import jax
@@ -25,6 +27,18 @@ def trace_settings() -> Hashable:
 # JAX adds those settings to the key of this cache.
 _token = linear_util.cache(lambda _: object())
 _NOTHING = linear_util.wrap_init(is_eager, debug_info=core.DebugInfo("jaxpasses", "settings", None, None))
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Tracing makes many objects and few cycles, and each full collection that they set off walks the whole heap."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def weakly_typed(array: Any) -> Any:

@@ -19,7 +19,7 @@ from jaxpasses.analysis.choices import Choice
 from jaxpasses.analysis.compaction import Tier
 from jaxpasses.analysis.lanes import Lanes
 from jaxpasses.analysis.regions import Region, expansion
-from jaxpasses.passes._scopes import ALL_LANES, FLAGGED_LANES
+from jaxpasses.analysis.scopes import ALL_LANES, FLAGGED_LANES
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,8 +19,8 @@ from jaxpasses.analysis.attention import Attention, Mask, masking_bias
 from jaxpasses.analysis.axes import AxisTable, Slicing, plan_slicing
 from jaxpasses.analysis.dependence import DependenceGraph
 from jaxpasses.analysis.lanes import Lanes
+from jaxpasses.analysis.scopes import ATTENTION_WINDOW
 from jaxpasses.context import Context
-from jaxpasses.passes._scopes import ATTENTION_WINDOW
 
 
 def plan_operands(attention: Attention, graph: DependenceGraph, table: AxisTable, fixed: set[int]) -> Slicing:

@@ -19,12 +19,12 @@ from jaxpasses.analysis.compaction import ChunkCosts, Tier
 from jaxpasses.analysis.dependence import DependenceGraph
 from jaxpasses.analysis.lanes import Lanes, choices_by_flags
 from jaxpasses.analysis.regions import Region, independent_regions
+from jaxpasses.analysis.scopes import ALL_LANES, ATTENTION_WINDOW, FLAGGED_LANES
 from jaxpasses.analysis.terms import Terms
 from jaxpasses.context import Context
 from jaxpasses.passes import _branching, _devices
 from jaxpasses.passes._base import Pass, plural
 from jaxpasses.passes._lane_loop import Arm, Compaction
-from jaxpasses.passes._scopes import ALL_LANES, ATTENTION_WINDOW, FLAGGED_LANES
 
 # A compacted arm is compiled again. So it must be a fair share of the program's time, and all such arms
 # together may add only so much to its code.

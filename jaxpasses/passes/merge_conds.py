@@ -19,12 +19,12 @@ from jaxpasses.analysis import cost
 from jaxpasses.analysis.choices import Choice, choices_by_predicate
 from jaxpasses.analysis.dependence import DependenceGraph
 from jaxpasses.analysis.regions import Plan, Region, plan_regions
+from jaxpasses.analysis.scopes import ATTENTION_WINDOW
 from jaxpasses.analysis.terms import Terms
 from jaxpasses.context import Context
 from jaxpasses.passes import _branching, _devices
 from jaxpasses.passes._base import Pass, plural
 from jaxpasses.passes._lift_results import lift_common_results
-from jaxpasses.passes._scopes import ATTENTION_WINDOW
 from jaxpasses.passes._unswitch import unswitch_loops
 
 

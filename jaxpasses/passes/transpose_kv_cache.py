@@ -14,10 +14,10 @@ import functools
 from jaxpasses import ir
 from jaxpasses.analysis import cost
 from jaxpasses.analysis.caches import BufferGraph, Cache, Order
+from jaxpasses.analysis.scopes import KV_CACHE
 from jaxpasses.analysis.writes import WRITES
 from jaxpasses.context import Context
 from jaxpasses.passes._base import Pass
-from jaxpasses.passes._scopes import KV_CACHE
 from jaxpasses.passes._storage import Storage
 
 # A cache that comes from the caller is transposed on the way in and out, which a few reads must repay.

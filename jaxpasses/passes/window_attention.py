@@ -22,12 +22,12 @@ from jaxpasses.analysis.attention import Attention, AttentionFinder
 from jaxpasses.analysis.axes import AxisTable, Slicing
 from jaxpasses.analysis.dependence import DependenceGraph
 from jaxpasses.analysis.lanes import find_lanes
+from jaxpasses.analysis.scopes import ATTENTION_WINDOW
 from jaxpasses.analysis.terms import Terms
 from jaxpasses.analysis.transposes import reads_in_place
 from jaxpasses.context import Context
 from jaxpasses.passes import _branching, _devices
 from jaxpasses.passes._base import Pass
-from jaxpasses.passes._scopes import ATTENTION_WINDOW
 from jaxpasses.passes._windowed import Windowed, plan_operands
 
 _SHORTEST = 32

@@ -16,6 +16,7 @@ import numpy as np
 from jax import lax
 
 from jaxpasses import ir
+from jaxpasses.analysis.scopes import PADDING
 from jaxpasses.shapes import expressions
 
 # A static size or a symbolic one.
@@ -70,7 +71,8 @@ class Sizes:
     def mask(self, value: Any, dims: Sequence[Dim], fill: Any, axes: Iterable[int] | None = None) -> Any:
         """Overwrite the padding along `axes`."""
         true = self.is_true(jnp.shape(value), dims, axes)
-        return value if true is None else jnp.where(true, value, _scalar(fill, value))
+        with jax.named_scope(PADDING):
+            return value if true is None else jnp.where(true, value, _scalar(fill, value))
 
     def window(self, value: Any, axis: int, start: Dim, size: Dim, stride: int = 1) -> Any:
         """`size` elements along one axis, from `start` on."""
@@ -116,7 +118,8 @@ def _at_least(value: Any, axis: int, size: int, fill: Any = None) -> Any:
     return _pad_axis(value, axis, jnp.zeros((), value.dtype) if fill is None else fill, 0, missing, 0)
 
 
-def _pad_axis(value: Any, axis: int, fill: Any, *config: int) -> Any:
+def _pad_axis(value: Any, axis: int, fill: Any, low: int, high: int, interior: int) -> Any:
+    config = low, high, interior
     if not any(config):
         return value
     return lax.pad(value, fill, [config if i == axis else (0, 0, 0) for i in range(value.ndim)])

@@ -99,7 +99,7 @@ def _parse(spec: str, name: str) -> list[Expression]:
 
 def _per_leaf(spec: Any, value: Any, name: str) -> Iterator[str | None]:
     """A spec is a prefix of its argument. Lists, tuples and dicts stand for any container, and may omit keys."""
-    tree = jax.tree.structure(value)
+    tree: Any = jax.tree.structure(value)
     if spec is None or isinstance(spec, str) or not tree.num_leaves:
         yield from [spec] * tree.num_leaves
     elif jax.tree_util.treedef_is_leaf(tree):
@@ -152,9 +152,8 @@ def _of_any_rank(call: Call, leaves: Sequence[int]) -> Layout:
 class Discovered:
     """`dynamic=True`. Axes whose sizes have always changed by the same amount share a name."""
 
-    names: set[str] = set()
-
     def __init__(self) -> None:
+        self.names: set[str] = set()
         self._seen: dict[Hashable, tuple[list[int], list[int]]] = {}
 
     def layout(self, call: Call, *, remember: bool) -> Layout:

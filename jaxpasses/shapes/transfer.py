@@ -19,8 +19,12 @@ Shape = tuple[int, ...]
 _MOST_BYTES_THROUGH_HOST = 2**20
 
 
-def resize(value: Any, read_as: Shape, fitted: Shape, result: Shape) -> Any:
-    """Reshape to `read_as`, pad or cut to `fitted`, and reshape to `result`, keeping the type and the sharding."""
+def resize(value: Any, read_as: Shape, fitted: Shape, result: Shape, *, may_stay_on_host: bool = False) -> Any:
+    """Reshape to `read_as`, pad or cut to `fitted`, and reshape to `result`, keeping the type and the sharding.
+
+    Args:
+        may_stay_on_host: Give a NumPy array where jit would read it as it reads `value`, which is quicker.
+    """
     if np.shape(value) == read_as == fitted == result:
         return value
     if isinstance(value, (np.ndarray, np.generic)):
@@ -35,8 +39,10 @@ def resize(value: Any, read_as: Shape, fitted: Shape, result: Shape) -> Any:
         data = jax.random.key_data(value)
         shapes = [shape + data.shape[value.ndim :] for shape in (read_as, fitted, result)]
         return jax.random.wrap_key_data(resize(data, *shapes), impl=jax.random.key_impl(value))
-    host = np.asarray(value) if on_cpu else jax.device_get(value)
-    resized = jax.device_put(_on_host(host, read_as, fitted).reshape(result), sharding)
+    host = _on_host(np.asarray(value) if on_cpu else jax.device_get(value), read_as, fitted).reshape(result)
+    if may_stay_on_host and not sharding and not value.weak_type:
+        return host
+    resized = jax.device_put(host, sharding)
     return ir.weakly_typed(resized) if value.weak_type else resized
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import types
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -37,7 +38,7 @@ def _slice(x: np.ndarray, start_indices: Any, limit_indices: Any, strides: Any) 
     return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
 
 
-_UFUNCS = {
+_UFUNCS: dict[str, Callable[..., Any]] = {
     "abs": np.abs, "add": np.add, "and": np.bitwise_and, "ceil": np.ceil, "div": _divide, "eq": np.equal,
     "floor": np.floor, "ge": np.greater_equal, "gt": np.greater, "le": np.less_equal, "lt": np.less,
     "max": np.maximum, "min": np.minimum, "mul": np.multiply, "ne": np.not_equal, "neg": np.negative,
@@ -58,17 +59,17 @@ _FOLDS: dict[str, Callable[..., Any]] = {
 }
 
 
-def can_fold(name: str, shape: Sequence[int]) -> bool:
-    """Vectors of indices are worth computing. A matrix, such as a causal mask, is cheaper to compare by its code."""
-    return (name in _UFUNCS or name in _FOLDS) and np.prod(shape) <= 8 * max(shape, default=1)
-
-
-def fold(name: str, operands: Sequence[np.ndarray], params: dict[str, Any], dtype: Any) -> np.ndarray | None:
+def fold(
+    name: str, operands: Sequence[np.ndarray], params: dict[str, Any], shape: tuple[int, ...], dtype: Any
+) -> np.ndarray | None:
+    """Compute a scalar or a vector of indices. A matrix, such as a causal mask, is cheaper to compare by its code."""
+    if math.prod(shape) > 8 * max(shape, default=1):
+        return None
     with np.errstate(all="ignore"):
-        if name in _UFUNCS:
-            result = _UFUNCS[name](*operands) if operands[0].dtype.kind != "c" else None  # type: ignore[operator]
+        if name in _UFUNCS and operands[0].dtype.kind != "c":
+            result = _UFUNCS[name](*operands)
         else:
-            result = _FOLDS[name](*operands, **params)
+            result = _FOLDS[name](*operands, **params) if name in _FOLDS else None
         return None if result is None else np.asarray(result).astype(dtype, copy=False)
 
 
@@ -76,7 +77,7 @@ class Pool:
     """Gives equal constants one number."""
 
     def __init__(self) -> None:
-        self._small: dict[Hashable, int] = {}
+        self._scalars: dict[bytes, bytes] = {}
         self._others: list[Any] = []
 
     def key(self, value: Any) -> Hashable:
@@ -90,13 +91,14 @@ class Pool:
 
     def _scalar(self, value: np.ndarray) -> bytes:
         """Python computes `0.1 * n` in doubles, and a program on a traced size in its own precision."""
-        if value.dtype.kind == "f" and value.itemsize >= 4 and np.isfinite(value) and value % 1:
+        bits = value.tobytes()
+        if value.dtype.kind != "f" or value.itemsize < 4 or not math.isfinite(value) or float(value).is_integer():
+            return bits
+        if bits not in self._scalars:
             step = np.spacing(value)
             for near in (value, value + step, value - step, value + 2 * step, value - 2 * step):
-                if near.tobytes() in self._small:
-                    return near.tobytes()
-            self._small[value.tobytes()] = 0
-        return value.tobytes()
+                self._scalars.setdefault(near.tobytes(), bits)
+        return self._scalars[bits]
 
 
 def _same_array(a: Any, b: Any) -> bool:
@@ -127,7 +129,7 @@ def object_key(value: Any, pool: Pool, depth: int = 12) -> Hashable:
     if isinstance(value, np.ndarray):
         return value.shape, pool.key(value)
     if isinstance(value, (str, int, float, np.dtype, jax.tree_util.PyTreeDef, types.MethodType)):
-        return type(value), value
+        return type(value).__name__, value
     return _ByEquality(value)
 
 

@@ -60,6 +60,7 @@ class _Program:
     def __init__(self, table: _Table, sizes: Mapping[str, int]) -> None:
         self._table, self._sizes = table, sizes
         self._dims: dict[int, int] = {}
+        self._shapes: dict[int, tuple[int, ...]] = {}
         self._eqn: ir.Eqn | None = None
         self._depth = 0
         self._last_effect = self._new("no effect", 1)
@@ -76,26 +77,28 @@ class _Program:
 
     def _static(self, value: Any) -> Any:
         """A dimension, or a parameter that holds some, at this program's sizes."""
-        if type(value) is int:
-            return value
-        if is_dynamic(value):
-            if id(value) not in self._dims:
-                self._dims[id(value)] = expressions.of(value).at(self._sizes)
-            return self._dims[id(value)]
         if type(value) in (tuple, list):
             return tuple(map(self._static, value))
-        return int(value) if isinstance(value, np.integer) else value
+        if not is_dynamic(value):
+            return value
+        if id(value) not in self._dims:
+            self._dims[id(value)] = expressions.of(value).at(self._sizes)
+        return self._dims[id(value)]
 
     def _shape(self, atom: ir.Atom) -> tuple[int, ...]:
-        return tuple(map(self._static, ir.shape(atom)))
+        if (shape := self._shapes.get(id(atom.aval))) is None:
+            shape = self._shapes[id(atom.aval)] = self._static(ir.shape(atom))
+        return shape
 
     def _constant(self, value: Any, atom: ir.Atom) -> Value:
+        if not isinstance(value, jax.Array) and not ir.is_ref(atom):
+            return np.asarray(value).astype(ir.dtype(atom), copy=False)
         if ir.has_dtype(atom, jax.dtypes.prng_key) and value.is_fully_addressable:
             data = np.asarray(jax.random.key_data(value))
             return self._new(("keys", value.dtype, self._table.pool.key(data)), value.size)
-        if not ir.is_array(atom) or (isinstance(value, jax.Array) and value.size > 4096):
+        if not ir.is_array(atom) or value.size > 4096:
             return self._new(("constant", self._table.pool.key(value)), ir.size(atom))
-        return np.asarray(value).astype(ir.dtype(atom), copy=False)
+        return np.asarray(value)
 
     def _view(self, value: Value) -> View:
         if isinstance(value, View):
@@ -120,8 +123,10 @@ class _Program:
             return values[atom] if isinstance(atom, ir.Var) else self._constant(atom.val, atom)
 
         caller = self._eqn
+        # JAX's own functions are traced once for all callers, so only the call knows the user's line.
+        in_jax = caller is not None and ir.calls_into_jax(caller)
         for eqn in jaxpr.eqns:
-            self._eqn = _located(eqn, caller)
+            self._eqn = caller if in_jax else eqn
             values.update(zip(eqn.outvars, self._apply(eqn, list(map(read, eqn.invars))), strict=True))
         self._eqn = caller
         return list(map(read, jaxpr.outvars))
@@ -142,8 +147,8 @@ class _Program:
                 return [result]
         if name == "cond":
             results = [self._body(body.jaxpr, operands[1:]) for body in ir.bodies(eqn)]
-            key = name, params.get("branches_platforms")
-            return self._results(eqn, key, [self._view(operands[0]), *(view for body in results for view in body)])
+            parts = [self._view(operands[0]), *(view for body in results for view in body)]
+            return self._results(eqn, (name, params.get("branches_platforms")), parts)
         key = name, tuple(shapes), *((key, self._parameter(value)) for key, value in sorted(params.items()))
         return self._results(eqn, key, list(map(self._view, operands)))
 
@@ -155,6 +160,8 @@ class _Program:
         return [self._new(i, math.prod(self._shape(var)), [whole]) for i, var in enumerate(eqn.outvars)]
 
     def _parameter(self, value: Any) -> Hashable:
+        if value is None or isinstance(value, (int, np.integer)):
+            return value
         if jaxpr := ir.as_closed(value):
             inputs = [self._bound(i, var) for i, var in enumerate(jaxpr.invars)]
             return tuple(self._body(jaxpr, inputs))
@@ -204,9 +211,8 @@ class _Program:
         if same_type or (name in _IDENTITIES and not params.get("dimensions" if name == "reshape" else "")):
             return operands[0].reshape(shape) if isinstance(operands[0], np.ndarray) else operands[0]
         known = [x.reshape(own) for x, own in zip(operands, shapes) if isinstance(x, np.ndarray)]
-        if len(known) == len(operands) and constants.can_fold(name, shape):
-            if (folded := constants.fold(name, known, params, dtype)) is not None:
-                return np.broadcast_to(folded, shape)
+        if len(known) == len(operands) and (folded := constants.fold(name, known, params, shape, dtype)) is not None:
+            return folded
         if name in _PICKING:
             return self._pick(operands[0], shapes[0], views.picks(name, params, shapes[0], shape), shape)
         if name in families.ELEMENTWISE:
@@ -221,6 +227,14 @@ class _Program:
             others = [(key, self._parameter(params[key])) for key in forms.other_parameters(params)]
             return self._new((name, dtype, key, *others), math.prod(shape), list(map(self._view, operands)))
         return None
+
+    def _stretch(self, view: View, shape: tuple[int, ...], result: tuple[int, ...]) -> View:
+        if shape == result:
+            return view
+        if not view.runs:
+            return View.of(view.base, view.offset, [(math.prod(result), 0)])
+        picks = views.Picks([0] * len(shape), [{axis: 1} if size != 1 else {} for axis, size in enumerate(shape)])
+        return self._pick(view, shape, picks, result)
 
     def _pick(self, value: Value, shape: Sequence[int], picks: views.Picks, result: Sequence[int]) -> View:
         view = self._view(value)
@@ -250,17 +264,7 @@ class _Program:
         self, name: str, operands: list[Value], params: dict[str, Any], shapes: list[tuple[int, ...]]
     ) -> View:
         shape, count = shapes[-1], math.prod(shapes[-1])
-        inputs = [
-            self._view(value)
-            if own == shape
-            else self._pick(
-                value,
-                own,
-                views.picks("broadcast_in_dim", {"broadcast_dimensions": range(len(own))}, own, shape),
-                shape,
-            )
-            for value, own in zip(operands, shapes)
-        ]
+        inputs = [self._stretch(self._view(value), own, shape) for value, own in zip(operands, shapes)]
         key = name, *((key, self._parameter(params[key])) for key in forms.other_parameters(params))
         if all(view.is_uniform for view in inputs):
             one = self._new(key, 1, [View(view.base, view.offset, ()) for view in inputs])
@@ -271,8 +275,3 @@ class _Program:
 def _is_uniform(value: np.ndarray) -> bool:
     bits = value.view(f"u{value.itemsize}")
     return bool(bits.flat[0] == bits.flat[-1] and (bits == bits.flat[0]).all())
-
-
-def _located(eqn: ir.Eqn, caller: ir.Eqn | None) -> ir.Eqn:
-    """JAX's own functions are traced once for all callers, so only the call knows the user's line."""
-    return caller if caller is not None and ir.calls_into_jax(caller) else eqn

@@ -69,7 +69,7 @@ def _tile(eqn: ir.Eqn, sizes: Sizes, operands: list[Any]) -> list[Any]:
 def _reshape(eqn: ir.Eqn, sizes: Sizes, operands: list[Any]) -> list[Any]:
     (value,), old, new = operands, ir.shape(eqn.invars[0]), ir.shape(eqn.outvars[0])
     if order := eqn.params["dimensions"]:
-        value, old = lax.transpose(value, order), [old[axis] for axis in order]
+        value, old = lax.transpose(value, order), tuple(old[axis] for axis in order)
     if 0 in value.shape:
         return [jnp.zeros(sizes.shape(eqn.outvars[0]), value.dtype)]
     groups = _groups(old, new)
@@ -116,7 +116,7 @@ def _spread(value: Any, axis: int, dims: Sequence[Dim], sizes: Sizes) -> Any:
 
 def _reindex(count: int, shape: Sequence[Any], other: Sequence[Any]) -> Any:
     """For each flat position in `shape`, that of the same coordinates in the shape `other`."""
-    rest, found, stride = positions([count], 0), 0, 1
+    rest, found, stride = positions([count], 0), jnp.zeros(count, int), 1
     for size, other_size in zip(shape[:0:-1], other[:0:-1]):
         size = jnp.asarray(size, rest.dtype)
         rest, found, stride = lax.div(rest, size), found + lax.rem(rest, size) * stride, stride * other_size

@@ -4,3 +4,5 @@ ALL_LANES = "all_lanes"
 FLAGGED_LANES = "flagged_lanes"
 ATTENTION_WINDOW = "attention_window"
 KV_CACHE = "kv_cache"
+# Most of a bucket is true elements, so a mask of the rest is never worth a branch.
+PADDING = "padding"

@@ -1,0 +1,193 @@
+"""From a call to the compiled program of its bucket: trace symbolically, confirm the size, erase, and jit."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxpasses import ir
+from jaxpasses.pipeline import Pipeline
+from jaxpasses.shapes import confirm, expressions, obstacles, transfer
+from jaxpasses.shapes.buckets import Limits
+from jaxpasses.shapes.calls import Call
+from jaxpasses.shapes.erase import dynamic_dimensions, erase_shapes
+from jaxpasses.shapes.obstacles import Obstacle
+from jaxpasses.shapes.programs import Launch, Plan, Program, listed
+from jaxpasses.shapes.specs import Layout, true_shape
+
+# For each name, the least size of its bucket and the bucket.
+Ranges = Mapping[str, tuple[int, int]]
+
+
+class Family:
+    """The calls that differ only in their dynamic sizes."""
+
+    def __init__(
+        self,
+        fun: Callable[..., Any],
+        pipeline: Pipeline,
+        jit_options: Mapping[str, Any],
+        call: Call,
+        layout: Layout,
+        limits: Limits,
+    ) -> None:
+        self._fun, self._pipeline, self._options, self._limits = fun, pipeline, jit_options, limits
+        self._form, self._avals, self._layout = call.form, call.avals, layout
+        self._donated = frozenset(i for i, at in enumerate(call.form.leaf_places()) if at in call.parameters.donated)
+        self._shardings = tuple(map(call.sharding, range(len(call.leaves))))
+        self._traces: dict[tuple[str, ...], ir.Jaxpr | Obstacle] = {}
+        self._programs: dict[tuple[Any, ...], Program | Obstacle] = {}
+        self.last_was_confirmed = False
+        types = tuple(
+            (layout[leaf], aval.dtype, aval.weak_type, self._spread(leaf)) if leaf in layout else aval
+            for leaf, aval in enumerate(call.avals)
+        )
+        self.key = call.form, types, ir.trace_settings()
+
+    def _spread(self, leaf: int) -> Any:
+        sharding = self._shardings[leaf]
+        return sharding if sharding and sharding.num_devices > 1 else None
+
+    def multiple(self, name: str) -> int:
+        """What a bucket must be a multiple of, so that the devices divide it."""
+        given = jax.tree.leaves([self._options.get("in_shardings"), self._options.get("out_shardings")])
+        counts = [
+            transfer.shards(sharding, axis)
+            for leaf, dims in self._layout.items()
+            for axis, dim in enumerate(dims)
+            if name in dim.names
+            for sharding in (self._shardings[leaf], *given)
+        ]
+        return math.lcm(*counts)
+
+    def launch(self, call: Call, sizes: Mapping[str, int]) -> Launch | Obstacle:
+        """The way into the program that should serve `sizes`. It is not yet confirmed."""
+        program = self.program({name: self._limits.range_of(name, n, self.multiple(name)) for name, n in sizes.items()})
+        if isinstance(program, Obstacle):
+            return program
+        avals = program.erased.in_avals
+        pads = {
+            leaf: (true_shape(dims, call.avals[leaf].shape), *[avals[len(sizes) + leaf].shape] * 2)
+            for leaf, dims in self._layout.items()
+        }
+        return Launch(program, [np.asarray(sizes[name], avals[0].dtype) for name in program.buckets], pads)
+
+    def plan(self, call: Call, sizes: Mapping[str, int], launch: Launch | Obstacle) -> Plan:
+        with ir.collector_paused():
+            # Even after an obstacle, so that the user's own errors are raised as under jit, with no warning.
+            concrete, tree = self._trace(call.avals)
+            if isinstance(launch, Obstacle):
+                return Plan(f"{listed(sizes)}; {launch}", launch)
+            symbolic, erased = launch.program.symbolic, launch.program.erased
+            obstacle = self._confirm(symbolic, sizes, concrete)
+        self.last_was_confirmed = obstacle is None
+        if obstacle and min(_at(dynamic_dimensions(symbolic.jaxpr), sizes)) <= 0:
+            return Plan(f"{listed(sizes)} makes an array empty")
+        if obstacle:
+            return Plan(f"{listed(sizes)}; {obstacle}", obstacle)
+        trims = {
+            leaf: (padded.shape, _at(dims.shape, sizes), true.shape)
+            for leaf, (padded, dims, true) in enumerate(zip(erased.out_avals, symbolic.out_avals, concrete.out_avals))
+            if padded.shape != true.shape
+        }
+        bucket = listed(launch.program.buckets)
+        summary = f"{listed(sizes)} runs as {bucket}, where {launch.padding:.0%} of the input is padding"
+        return Plan(summary, None, launch, trims, tree)
+
+    def _confirm(self, symbolic: ir.Jaxpr, sizes: Mapping[str, int], concrete: ir.Jaxpr) -> Obstacle | None:
+        def types(jaxpr: ir.Jaxpr) -> list[Any]:
+            return [(math.prod(_at(aval.shape, sizes)), aval.dtype, aval.weak_type) for aval in jaxpr.out_avals]
+
+        try:
+            same, eqn = confirm.compare(symbolic, sizes, concrete)
+            if same and types(symbolic) == types(concrete):
+                return None
+        except Exception as error:
+            return self._failed(error)
+        return obstacles.from_difference(eqn, self._pipeline.origin)
+
+    def _failed(self, error: Exception) -> Obstacle:
+        if self._pipeline.verify and not isinstance(error, NotImplementedError):
+            raise error
+        return obstacles.from_error(error, self._pipeline.origin)
+
+    def program(self, ranges: Ranges) -> Program | Obstacle:
+        key = tuple(ranges.items())
+        if key not in self._programs:
+            with ir.collector_paused():
+                self._programs[key] = self._build(ranges)
+        return self._programs[key]
+
+    def _build(self, ranges: Ranges) -> Program | Obstacle:
+        given = tuple(map(str, self._limits.constraints(ranges)))
+        symbolic = self._symbolic(given)
+        if isinstance(symbolic, Obstacle):
+            # The bucket's own bounds may settle what failed, as in `table[:n]` or `top_k(x, 5)`.
+            bounds = [text for name, (a, b) in ranges.items() for text in (f"{name} >= {a}", f"{name} <= {b}")]
+            if isinstance(symbolic := self._symbolic((*given, *bounds)), Obstacle):
+                return symbolic
+        buckets = {name: bucket for name, (_, bucket) in ranges.items()}
+        try:
+            flat = ir.flatten(ir.absorb_deferred_calls(symbolic, self._pipeline.absorbs), differentiable=False)
+            erased = erase_shapes(flat, buckets)
+            if self._pipeline.verify:
+                ir.check_well_formed(erased)
+        except Exception as error:
+            return self._failed(error)
+        return Program(buckets, symbolic, erased, self._jit(erased, len(buckets)), self._donated)
+
+    def _symbolic(self, constraints: tuple[str, ...]) -> ir.Jaxpr | Obstacle:
+        if constraints not in self._traces:
+            try:
+                scope, avals = jax.export.SymbolicScope(constraints), list(self._avals)
+                for leaf, dims in self._layout.items():
+                    shape: Any = jax.export.symbolic_shape(", ".join(map(str, dims)), scope=scope)
+                    same_rank = len(shape) == avals[leaf].ndim
+                    avals[leaf] = (
+                        avals[leaf].update(shape=shape) if same_rank else ir.with_shape(ir.Var(avals[leaf]), shape)
+                    )
+                self._traces[constraints] = self._trace(avals)[0]
+            except Exception as error:
+                self._traces[constraints] = obstacles.from_error(error, self._pipeline.origin)
+        return self._traces[constraints]
+
+    def _trace(self, avals: Sequence[Any]) -> tuple[ir.Jaxpr, Any]:
+        return ir.trace_tree(lambda *leaves: self._form.apply(self._fun, leaves), avals)
+
+    def _jit(self, erased: ir.Jaxpr, count: int) -> Any:
+        """The user's jit options, for flat arguments that follow `count` sizes."""
+        options = {key: value for key, value in self._options.items() if not key.startswith(("static_", "donate_"))}
+        if "in_shardings" in options:
+            given = options["in_shardings"]
+            prefix = list(given) if isinstance(given, (tuple, list)) else given
+            options["in_shardings"] = (None,) * count + _per_leaf(prefix, self._form.tree)
+        if "out_shardings" in options:
+            options["out_shardings"] = list(_per_leaf(options["out_shardings"], self._result_tree))
+
+        def padded(*args: Any) -> list[Any]:
+            return ir.evaluate(erased, args)
+
+        deferred = ir.deferring(jax.jit(padded), self._pipeline)
+        deferred.__name__ = getattr(self._fun, "__name__", "padded")
+        return jax.jit(deferred, donate_argnums=[count + leaf for leaf in sorted(self._donated)], **options)
+
+    @functools.cached_property
+    def _result_tree(self) -> Any:
+        return self._trace(self._avals)[1]
+
+
+def _per_leaf(prefix: Any, tree: Any) -> tuple[Any, ...]:
+    """One entry of `prefix`, None included, for each leaf of `tree`."""
+    shallow: Any
+    entries, shallow = jax.tree.flatten(prefix, is_leaf=lambda entry: entry is None)
+    parts = shallow.flatten_up_to(tree.unflatten([object()] * tree.num_leaves))
+    return tuple(entry for entry, part in zip(entries, parts) for _ in jax.tree.leaves(part))
+
+
+def _at(shape: Iterable[Any], sizes: Mapping[str, int]) -> tuple[int, ...]:
+    return tuple(expressions.of(dim).at(sizes) for dim in shape)

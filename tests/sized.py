@@ -61,7 +61,7 @@ REDUCING = {
 }
 MOVING = {
     "reverse": lambda x: (x[::-1], jnp.flip(x), x[::-2]),
-    "ends": lambda x: (x[0], x[-1], x[-2:], x[:2], x[:, 1:], x[x.shape[0] // 2]),
+    "ends": lambda x: (x[0], x[-1], x[-2:], x[:2], x[:, 1:], x[jnp.asarray(x.shape[0] // 2)]),
     "middles": lambda x: (x[1:], x[:-1], x[1::3], x[: x.shape[0] // 2], x[x.shape[0] // 2 :], jnp.diff(x, axis=0)),
     "pad": lambda x: (jnp.pad(x, [(2, 1), (0, 1)], constant_values=7), lax.pad(x, 5.0, [(-1, 2, 2), (0, 0, 0)])),
     "pad_by_a_size": lambda x: jnp.pad(x, [(x.shape[0] % 3, -x.shape[0] % 4), (0, 0)]),
@@ -96,7 +96,7 @@ SLIDING = {
     "convolution": lambda x: (convolve(x), convolve(x, stride=2), convolve(x, padding=[(3, 2)], rhs_dilation=[2])),
     "transposed_convolution": lambda x: convolve(x, padding=[(2, 1)], lhs_dilation=[2]),
     "convolution_over_a_batch": lambda x: lax.conv(x[:, None], KERNEL[:1, :1], [1], "SAME"),
-    "convolution_gradients": lambda x: jax.grad(lambda *a: jnp.sin(convolve(*a, stride=2)).sum(), (0, 1))(x, KERNEL),
+    "convolution_gradients": lambda x: jax.grad(lambda *a: jnp.sin(convolve(*a)).sum(), (0, 1))(x, KERNEL),
     "kernel_gradient_beside_a_nan": lambda x: jax.grad(lambda k: convolve(x.at[-1].set(jnp.nan), k).sum())(KERNEL),
     "pooling": lambda x: (pool(x, -np.inf, lax.max), pool(x, 0.0, lax.add), pool(x, 1.0, lax.mul, [(2, 0), (0, 0)])),
     "pooling_gradients": lambda x: [

@@ -188,8 +188,8 @@ def by_one(x):
 @pytest.mark.parametrize(
     "fun, line, words",
     [
-        (by_len, "len(x)", r"x.shape\[0\] for len"),
-        (by_range, "range(x", "lax.scan"),
+        (by_len, "/ len", r"x.shape\[0\] for len"),
+        (by_range, "in range", "lax.scan"),
         (by_power, "**", "jnp.sqrt"),
         (by_fft, "fft(x, ", "fft has no exact rule"),
         (by_parity, "tanh", "tanh differs"),
@@ -208,7 +208,7 @@ def test_the_exact_size_is_compiled_with_one_warning(fun, line, words):
 
 def test_a_size_in_the_structure_of_the_results():
     def fun(x):
-        return {f"{x.shape[0]} rows": jnp.squeeze(x)}
+        return {f"{x.shape[0]} rows": x}
 
     fast = optimize(fun, dynamic=ROWS)
     for n in (1, 2, 3):

@@ -124,7 +124,8 @@ def test_it_refuses_the_older_threefry():
 
 
 def test_a_lost_derivative_rule_is_an_error():
-    erased = erase_shapes(symbolic(sized.steep, "n, 3"), {"n": 8})
+    like = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 3"), jnp.float32)
+    erased = erase_shapes(jax.make_jaxpr(sized.steep)(like), {"n": 8})
     with pytest.raises(NotImplementedError, match="differentiate before erasing"):
         jax.grad(lambda x: ir.evaluate(erased, [5, x])[0].sum())(normal(0, 8, 3))
 

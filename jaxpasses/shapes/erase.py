@@ -75,7 +75,11 @@ def _run(jaxpr: ir.Jaxpr, sizes: Sizes, operands: Sequence[Any]) -> list[Any]:
             return None
         if any(not ir.is_array(atom) and not ir.has_static_shape(atom) for atom in (*eqn.invars, *eqn.outvars)):
             raise NoExactRule.of(eqn, "of a ref")
-        results = _NESTED.get(eqn.primitive.name, rules.apply)(eqn, sizes, values.read_all(eqn.invars))
+        try:
+            results = _NESTED.get(eqn.primitive.name, rules.apply)(eqn, sizes, values.read_all(eqn.invars))
+        except NoExactRule as refusal:
+            # Inside one of JAX's own functions, only the call knows the user's line.
+            raise NoExactRule(refusal.operation, ir.source(eqn)) if ir.calls_into_jax(eqn) else refusal from None
         return [
             _typed(fit(result, sizes.shape(var)), var) if ir.is_array(var) else result
             for result, var in zip(results, eqn.outvars, strict=True)

@@ -13,6 +13,7 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 _OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Pow: "^", ast.FloorDiv: "floordiv", ast.Mod: "mod"}
@@ -114,4 +115,4 @@ def parse(text: str) -> Expression:
 
 def of(dimension: Any) -> Expression:
     """The expression of a symbolic or static dimension."""
-    return parse(str(dimension))
+    return parse(str(dimension)) if jax.export.is_symbolic_dim(dimension) else Expression(int(dimension))

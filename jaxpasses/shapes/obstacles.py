@@ -25,7 +25,7 @@ _SPELLINGS = {
     r"\*\* *\(?-|\*\* *\(?\d*\.|\b(math|np|numpy)\.\w+\(": "jax.numpy on the size, as in 1 / jnp.sqrt(n)",
     r"\b(int|float)\(": "n itself, or jnp.asarray(n, dtype), for int(n) and float(n)",
     r"\b(min|max)\(.*inconclusive": "jax.core.min_dim or max_dim on sizes",
-    r"divide evenly|Cannot divide": "a spec such as '4*k' for a size that is a multiple of 4",
+    r"divide evenly|Cannot divide|padding argument": "a spec such as '4*k', if the size is always such a multiple",
     r"inconclusive|\b(min|max)\(": "constraints=, such as ['n >= 8', 'n <= 1024'], to settle a comparison of sizes",
 }
 _USUAL = "x.shape[0] for len(x), lax.scan for a loop over range(n), and jax.numpy for arithmetic on a size"

@@ -124,7 +124,14 @@ class Family:
         return self._programs[key]
 
     def _build(self, ranges: Ranges) -> Program | Obstacle:
-        given = tuple(map(str, self._limits.constraints(ranges)))
+        # An axis whose type is sharded must be known to divide among its devices.
+        divisible = [
+            f"mod({dim}, {parts}) == 0"
+            for leaf, dims in self._layout.items()
+            for axis, dim in enumerate(dims)
+            if dim.names and (parts := transfer.shards(self._avals[leaf].sharding, axis)) > 1
+        ]
+        given = tuple(dict.fromkeys([*map(str, self._limits.constraints(ranges)), *divisible]))
         symbolic = self._symbolic(given)
         if isinstance(symbolic, Obstacle):
             # The bucket's own bounds may settle what failed, as in `table[:n]` or `top_k(x, 5)`.

@@ -27,15 +27,8 @@ def _convert(x: np.ndarray, new_dtype: Any, **_: Any) -> Any:
     return None if x.dtype.kind == "c" else x.astype(new_dtype)
 
 
-def _broadcast(x: np.ndarray, shape: Sequence[int], broadcast_dimensions: Sequence[int], **_: Any) -> Any:
-    kept = dict(zip(broadcast_dimensions, x.shape))
-    return np.broadcast_to(
-        x.transpose(np.argsort(broadcast_dimensions)).reshape([kept.get(i, 1) for i in range(len(shape))]), shape
-    )
-
-
-def _slice(x: np.ndarray, start_indices: Any, limit_indices: Any, strides: Any) -> Any:
-    return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
+def _iota(shape: Sequence[int], dimension: int, **_: Any) -> Any:
+    return np.broadcast_to(np.indices(shape, sparse=True)[dimension], shape)
 
 
 _UFUNCS: dict[str, Callable[..., Any]] = {
@@ -45,25 +38,25 @@ _UFUNCS: dict[str, Callable[..., Any]] = {
     "not": np.invert, "or": np.bitwise_or, "sign": np.sign, "sub": np.subtract,
 }  # fmt: skip
 _FOLDS: dict[str, Callable[..., Any]] = {
-    "broadcast_in_dim": _broadcast,
     "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
     "concatenate": lambda *pieces, dimension: np.concatenate(pieces, dimension),
     "convert_element_type": _convert,
     "integer_pow": lambda x, y: x**y if y >= 0 or x.dtype.kind == "f" else None,
-    "iota": lambda shape, dimension, **_: _broadcast(np.arange(shape[dimension]), shape, [dimension]),
+    "iota": _iota,
     "rem": lambda a, b: np.fmod(a, b) if b.all() else None,
-    "rev": lambda x, dimensions: np.flip(x, tuple(dimensions)),
     "select_n": lambda which, *cases: np.choose(which.astype(int), cases, mode="clip"),
-    "slice": _slice,
-    "transpose": lambda x, permutation: x.transpose(permutation),
 }
+
+
+def is_small(shape: Sequence[int]) -> bool:
+    """Scalars and vectors of indices are computed. A matrix, such as a causal mask, is cheaper to compare as code."""
+    return math.prod(shape) <= 8 * max(shape, default=1)
 
 
 def fold(
     name: str, operands: Sequence[np.ndarray], params: dict[str, Any], shape: tuple[int, ...], dtype: Any
 ) -> np.ndarray | None:
-    """Compute a scalar or a vector of indices. A matrix, such as a causal mask, is cheaper to compare by its code."""
-    if math.prod(shape) > 8 * max(shape, default=1):
+    if not is_small(shape):
         return None
     with np.errstate(all="ignore"):
         if name in _UFUNCS and operands[0].dtype.kind != "c":

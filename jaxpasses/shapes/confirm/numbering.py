@@ -234,9 +234,11 @@ class _Program:
         if not view.runs:
             return View.of(view.base, view.offset, [(math.prod(result), 0)])
         picks = views.Picks([0] * len(shape), [{axis: 1} if size != 1 else {} for axis, size in enumerate(shape)])
-        return self._pick(view, shape, picks, result)
+        return self._view(self._pick(view, shape, picks, result))
 
-    def _pick(self, value: Value, shape: Sequence[int], picks: views.Picks, result: Sequence[int]) -> View:
+    def _pick(self, value: Value, shape: Sequence[int], picks: views.Picks, result: Sequence[int]) -> Value:
+        if isinstance(value, np.ndarray) and constants.is_small(result):
+            return value.ravel()[picks.of(0, 0, views.row_major(shape), result).positions()].reshape(result)
         view = self._view(value)
         if (strides := view.strides(shape)) is None:
             view, strides = self._new("copy", math.prod(shape), [view]), views.row_major(shape)

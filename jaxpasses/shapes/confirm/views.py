@@ -37,6 +37,12 @@ class View(NamedTuple):
     def is_uniform(self) -> bool:
         return not any(stride for _, stride in self.runs)
 
+    def positions(self) -> np.ndarray:
+        found = np.array([self.offset])
+        for length, stride in self.runs:
+            found = np.add.outer(found, np.arange(length) * stride).ravel()
+        return found
+
     def strides(self, shape: Sequence[int]) -> list[int] | None:
         """The stride of each axis of `shape`, if each has one."""
         found, runs = [], list(self.runs)

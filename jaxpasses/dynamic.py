@@ -140,7 +140,7 @@ class DynamicFunction:
             family, sizes = self._solve(call, remember=True)
             if not sizes:
                 raise ValueError("no axis is dynamic yet: name one in a spec, or first call with two different sizes")
-            choices = [self._limits.ranges_to_compile(name, n, family.multiple(name)) for name, n in sizes.items()]
+            choices = [self._limits.ranges_to_compile(name, n) for name, n in sizes.items()]
             for choice in itertools.product(*choices):
                 program = family.program(dict(zip(sizes, choice)))
                 if isinstance(program, Obstacle):

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from jaxpasses import ir
+from jaxpasses.analysis.devices import device_count
 from jaxpasses.context import Context, Remark
 from jaxpasses.dynamic import DynamicFunction
 from jaxpasses.pipeline import Pipeline
@@ -41,7 +42,7 @@ def explain(fun: Callable[..., Any], *, platform: str | None = None) -> Callable
         if not isinstance(pipeline, Pipeline):
             pipeline = Pipeline.create(None, strict=False, verify=False)
         jaxpr = ir.absorb_deferred_calls(jaxpr, pipeline.absorbs)
-        devices = _device_count(jaxpr, (args, kwargs, pipeline.shardings))
+        devices = device_count(jaxpr, (args, kwargs, pipeline.shardings))
         context = Context(target, devices, differentiable=False)
         after = _run(padded or jaxpr, pipeline, context)
         return Report(remarks + _without_repeats(context.remarks), jaxpr, after, target)
@@ -54,14 +55,6 @@ def _run(jaxpr: ir.Jaxpr, pipeline: Any, context: Context) -> ir.Jaxpr:
     for body, own in ir.nested_deferred_calls(after):
         _run(body, own, context)
     return after
-
-
-def _device_count(jaxpr: ir.Jaxpr, arguments: Any) -> int:
-    """How many devices the function would run on, as far as can be told without lowering it."""
-    shardings = [getattr(leaf, "sharding", leaf) for leaf in jax.tree.leaves(arguments)]
-    counts = [sharding.num_devices for sharding in shardings if isinstance(sharding, jax.sharding.Sharding)]
-    meshes = [eqn.params.get("mesh") or getattr(eqn.params.get("sharding"), "mesh", None) for eqn in ir.walk(jaxpr)]
-    return max(1, *counts, *(getattr(mesh, "size", 1) for mesh in [*meshes, jax.sharding.get_abstract_mesh()]))
 
 
 def _without_repeats(remarks: list[Remark]) -> list[Remark]:

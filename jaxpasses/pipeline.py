@@ -14,6 +14,7 @@ from typing import Any
 from absl import logging
 
 from jaxpasses import ir, passes
+from jaxpasses.analysis import memo
 from jaxpasses.context import Context
 
 Pass = Callable[[ir.Jaxpr, Context], ir.Jaxpr]
@@ -72,7 +73,7 @@ class Pipeline:
         jaxpr = original = ir.absorb_deferred_calls(original, self.absorbs)
         gained = all(isinstance(one, passes.Simplify) for one in self.passes)
         for repeatable, group in itertools.groupby(self.passes, _only_speeds_up):
-            with ir.collector_paused():
+            with ir.collector_paused(), memo.remembering():
                 jaxpr, changed = self._repeat(list(group), _MAX_ROUNDS if repeatable else 1, jaxpr, context)
             gained |= changed
         # With nothing gained, XLA gets exactly what jit would give it.

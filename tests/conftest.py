@@ -1,12 +1,9 @@
-import os
-
 import jax
 import pytest
+import quick_compiles  # noqa: F401
 from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_num_cpu_devices", 8)
-# The tests spend most of their time in LLVM, whose optimizations they do not examine.
-os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

@@ -1,12 +1,14 @@
 """Random programs of nested control flow, as data that Hypothesis can shrink.
 
-A program is a list of statements over three float vectors. Predicates read only integers and one float
-argument, so that rounding never decides a branch.
+A program is a list of statements over three float vectors and a payload of any dtype. Predicates read only
+integers and one float argument, and the payload only moves, so that rounding never decides a result.
 """
 
 import dataclasses
+import functools
 import operator
 
+import decoders
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -30,6 +32,16 @@ OPERATIONS = {
     "paste": lambda a, b: lax.dynamic_update_slice(a, b[:1], [3]),
     "sort": lambda a, b: jnp.sort(a) / 2 + jnp.cumsum(b) / 8,
     "same": lambda a, b: a,
+    "transposed": lambda a, b: jnp.tanh(a[None] @ (b[:, None] + WEIGHT).T)[0],
+    "solve": lambda a, b: jnp.linalg.solve(WEIGHT + jnp.diag(3 + jnp.tanh(b)), a),
+}
+PAYLOAD_DTYPES = "bool int8 uint8 int16 uint16 int32 uint32 float16 bfloat16 float8_e4m3fn complex64 key".split()
+WIDE_DTYPES = "int64 uint64 float64 complex128".split()
+MOVES = {
+    "roll": lambda p: jnp.roll(p, 1),
+    "copy_one": lambda p: p.at[0].set(p[3]),
+    "copy_two": lambda p: lax.dynamic_update_slice(p, p[:2], [1]),
+    "change": lambda p: jax.random.split(p[1], WIDTH) if is_key(p) else ~p if p.dtype.kind in "biu" else -p,
 }
 COMPARISONS = ["lt", "le", "eq", "ne", "ge", "gt"]
 
@@ -46,8 +58,22 @@ compound = st.recursive(
 # Passes act where predicates repeat, so most come from a short list.
 common = st.sampled_from([("gt", "n", 1), ("le", "n", 1), ("gt", "n", 0), ("not", ("gt", "n", 1))])
 predicates = st.one_of(common, common, compound)
-arithmetic = st.tuples(st.sampled_from(list(OPERATIONS)), registers, registers, registers)
-effects = st.tuples(st.sampled_from(["read", "read", "write", "accumulate", "log"]), registers, st.integers(0, 1))
+operations = st.tuples(st.sampled_from(list(OPERATIONS)), registers, registers, registers)
+arithmetic = st.one_of(*[operations] * 5, st.tuples(st.just("move"), st.sampled_from(list(MOVES))))
+kinds_of_effect = st.sampled_from(["read", "read", "write", "accumulate", "log", "pure_callback"])
+effects = st.tuples(kinds_of_effect, registers, st.integers(0, 1))
+decoding = st.tuples(
+    st.just("decode"),
+    st.sampled_from(list(decoders.WRITES)),
+    st.sampled_from(list(decoders.READS)),
+    st.sampled_from(["prefix", "sliding", "ring", "blind"]),
+    st.sampled_from(["unrolled", "scanned"]),
+    st.sampled_from([1, 2]),
+)
+
+
+def is_key(value):
+    return jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
 def blocks(leaves, depth):
@@ -59,12 +85,19 @@ def blocks(leaves, depth):
         st.tuples(st.sampled_from(["cond", "where", "gate"]), predicates, block, block),
         st.tuples(st.sampled_from(["cond", "where"]), predicates, block, st.just([])),
         st.tuples(st.sampled_from(["switch", "select_n", "select"]), st.sampled_from("nm"), block, block),
-        st.tuples(st.sampled_from(["scan", "while", "jit", "checkpoint"]), block),
+        st.tuples(st.sampled_from(["scan", "while", "jit", "checkpoint", "vmap", "grad", "restack"]), block),
     )
     return st.lists(statement, min_size=1, max_size=1 + depth)
 
 
 pure_programs = blocks(arithmetic, 2)
+shallow_programs = blocks(arithmetic, 1)
+decoding_programs = st.builds(
+    lambda before, decode, guard: [*before, ("where", guard, [decode], []) if guard else decode],
+    blocks(arithmetic, 0),
+    decoding,
+    st.one_of(st.none(), st.none(), common),
+)
 guarded_effects = st.tuples(st.just("cond"), common, blocks(effects, 0), st.just([]))
 effectful_programs = blocks(arithmetic | effects, 2) | st.lists(
     st.one_of(effects, effects, arithmetic, guarded_effects), min_size=6, max_size=14
@@ -112,14 +145,14 @@ class Machine:
             case "where", predicate, yes, no:
                 return combine(lambda a, b: jnp.where(self.test(predicate), a, b), yes, no)
             case "gate", predicate, yes, no:
-                return combine(lambda a, b: self.test(predicate) * a + (1 - self.test(predicate)) * b, yes, no)
+                return combine(functools.partial(gate, self.test(predicate)), yes, no)
             case "switch", name, a, b:
                 return lax.switch(self.scalars[name], [later(a), later([]), later(b)])
             case "select_n", name, a, b:
                 return combine(lambda *arms: lax.select_n(jnp.clip(self.scalars[name], 0, 2), *arms), a, [], b)
             case "select", name, a, b:
                 conditions = [self.scalars[name] > 1, self.scalars["f"] > 0]
-                return combine(lambda x, y, default: jnp.select(conditions, [x, y], default), a, b, [])
+                return combine(functools.partial(first_true, conditions), a, b, [])
             case "while", block if not self.differentiable:
                 carry = lax.while_loop(
                     lambda c: c[0] < self.scalars["n"],
@@ -133,6 +166,29 @@ class Machine:
                 return jax.checkpoint(later(block))()
             case "jit" | "checkpoint", block:
                 return jax.jit(later(block))()
+            case "vmap", block:
+                lanes = jax.vmap(lambda m: self.without_effects().with_m(m).run(block, values))(jnp.arange(3))
+                return [*(lane.mean(0) for lane in lanes[:3]), lanes[3][1]]
+            case "grad", block:
+                inner = dataclasses.replace(self.without_effects(), differentiable=True)
+                slopes = jax.grad(lambda x: jnp.sin(sum(inner.run(block, [*x, values[3]])[:3])).sum())(values[:3])
+                return [*map(jnp.tanh, slopes), values[3]]
+            case "restack", block:
+
+                def step(i, carry):
+                    *floats, payload = self.with_m(i).run(block, [*(carry[0][k] for k in range(3)), carry[1]])
+                    return jnp.stack(floats), payload
+
+                stack, payload = lax.fori_loop(0, 2, step, (jnp.stack(values[:3]), values[3]))
+                return [*stack, payload]
+            case "decode", *options:
+                values[0] = decode(jnp.stack(values[:3]), *options)
+            case "move", name:
+                values[3] = MOVES[name](values[3])
+            case (("read" | "write" | "accumulate" | "log" | "pure_callback"), _, _) if not self.refs:
+                pass
+            case "pure_callback", register, _:
+                values[register] = jax.pure_callback(lambda x: np.array(x)[::-1], values[register], values[register])
             case "read", register, ref:
                 values[register] = self.refs[ref][...]
             case "write", register, ref:
@@ -148,20 +204,61 @@ class Machine:
     def with_m(self, m):
         return dataclasses.replace(self, scalars={**self.scalars, "m": m})
 
+    def without_effects(self):
+        return dataclasses.replace(self, refs=(), log=None)
+
+
+def gate(flag, a, b):
+    if is_key(a) or a.dtype.kind not in "fi":
+        return jnp.where(flag, a, b)
+    return flag.astype(a.dtype) * a + (1 - flag).astype(a.dtype) * b
+
+
+def first_true(conditions, x, y, default):
+    if is_key(x) or x.dtype.itemsize < 2:
+        return jnp.where(conditions[0], x, jnp.where(conditions[1], y, default))
+    return jnp.select(conditions, [x, y], default)
+
+
+def decode(x, write, read, mask, layers, batch):
+    """Six tokens through two layers, whose caches are stacked."""
+    tokens = jnp.tanh(decoders.TOKENS[:6, :batch] + jnp.resize(x, decoders.DIM))
+
+    def step(stacks, x, i):
+        slot, at = (i * 37 % decoders.LENGTH if mask == "ring" else i), jnp.arange(decoders.LENGTH)
+        visible = {"sliding": (at <= i) & (at > i - 3), "blind": at < i % 3}.get(mask, at <= slot)
+
+        def layer(x, pair):
+            pair = [decoders.WRITES[write](cache, x, slot) for cache in pair]
+            return jnp.tanh(x + decoders.READS[read](x, *pair, visible)), pair
+
+        if layers == "scanned":
+            return lax.scan(layer, x, stacks)[::-1]
+        x, first = layer(x, [stack[0] for stack in stacks])
+        x, second = layer(x, [stack[1] for stack in stacks])
+        return [jnp.stack(both) for both in zip(first, second)], x
+
+    results = decoders.generate(tokens, step, [jnp.zeros((2, batch, *decoders.CACHE[1:]), x.dtype)] * 2)
+    return jnp.cos(jax.tree.leaves(results)[-1]).reshape(-1, WIDTH).mean(0)
+
 
 def as_function(program, *, log=None, differentiable=False):
-    """A function of n, m, f and a 3 x WIDTH array. With `log`, it has refs and appends to that list."""
+    """A function of n, m, f, a 3 x WIDTH array and a payload. With `log`, it has refs and appends to that list."""
 
-    def fun(n, m, f, x):
+    def fun(n, m, f, x, payload):
         refs = () if log is None else (jax.new_ref(x[0] * 3), jax.new_ref(x[1] - 2))
-        values = Machine({"n": n, "m": m, "f": f}, refs, log, differentiable).run(program, list(x))
-        return jnp.stack([*values, *(ref[...] for ref in refs)])
+        *floats, payload = Machine({"n": n, "m": m, "f": f}, refs, log, differentiable).run(program, [*x, payload])
+        return jnp.stack([*floats, *(ref[...] for ref in refs)]), payload
 
     return fun
 
 
-_RNG = np.random.default_rng(0)
-INPUTS = [
-    (np.int32(n), np.int32(m), np.float32(f), _RNG.normal(size=(3, WIDTH)).astype(np.float32))
-    for n, m, f in [(-1, 0, 0.5), (0, 2, np.nan), (1, 1, -1), (2, -1, 2), (3, 2, np.nan), (2, 2, 0), (1, 3, 1)]
-]
+def inputs(payload="int32", floats="float32"):
+    """Seven calls, which between them give the common predicates every outcome."""
+    rng, calls = np.random.default_rng(0), []
+    for n, m, f in [(-1, 0, 0.5), (0, 2, np.nan), (1, 1, -1), (2, -1, 2), (3, 2, np.nan), (2, 2, 0), (1, 3, 1)]:
+        numbers = np.roll([0, 1, 2, 7], n)
+        carried = jax.random.split(jax.random.key(n), WIDTH) if payload == "key" else numbers.astype(jnp.dtype(payload))
+        x = rng.normal(size=(3, WIDTH)).astype(floats)
+        calls.append(jax.device_put((np.int32(n), np.int32(m), np.float32(f), x, carried)))
+    return calls

@@ -57,6 +57,7 @@ REDUCING = {
     "top_k": lambda x: (lax.top_k(x.T, 1), lax.top_k(x[:, 0], x.shape[0])),
     "top_k_of_the_lowest": lambda x: [lax.top_k(jnp.full_like(x.T, low), 1) for low in (-np.inf, -np.nan)],
     "sizes_as_values": lambda x: (x * x.shape[0], x / jnp.sqrt(x.size), x * (0.1 * x.shape[0]), x.shape[0] // 2),
+    "solve_for_each_row": lambda x: jnp.linalg.solve(TABLE[:3] + np.eye(3, dtype="f"), x.T),
     "per_row_factorization": lambda x: jnp.linalg.svd(x[:, :, None] * x[:, None] + jnp.eye(3), compute_uv=False),
 }
 MOVING = {
@@ -70,6 +71,7 @@ MOVING = {
         jnp.concatenate([TABLE[:1], x]),
         jnp.hstack([x, x]),
     ),
+    "empty_slice": lambda x: jnp.concatenate([x[:, :0], x], 1),
     "split": lambda x: (jnp.split(jnp.concatenate([x, 2 * x]), 2), jnp.split(x, 3, 1), jnp.stack([x, -x], 1)),
     "roll": lambda x: (jnp.roll(x, 2, 0), jnp.roll(x, x.argmax(), 0)),
     "merge": lambda x: (x.ravel(), x.T.ravel(), (x @ x.T).ravel(), jnp.stack([x, -x]).reshape(-1, 3)),
@@ -98,6 +100,9 @@ SLIDING = {
     "convolution_over_a_batch": lambda x: lax.conv(x[:, None], KERNEL[:1, :1], [1], "SAME"),
     "convolution_gradients": lambda x: jax.grad(lambda *a: jnp.sin(convolve(*a)).sum(), (0, 1))(x, KERNEL),
     "kernel_gradient_beside_a_nan": lambda x: jax.grad(lambda k: convolve(x.at[-1].set(jnp.nan), k).sum())(KERNEL),
+    "kernel_gradient_per_row": jax.vmap(
+        lambda r: jax.grad(lambda k: jnp.sin(convolve(r * TABLE[:4], k)).sum())(KERNEL)
+    ),
     "pooling": lambda x: (pool(x, -np.inf, lax.max), pool(x, 0.0, lax.add), pool(x, 1.0, lax.mul, [(2, 0), (0, 0)])),
     "pooling_gradients": lambda x: [
         gradient(lambda x, a=a: pool(x, *a))(x) for a in [(-np.inf, lax.max), (0.0, lax.add)]

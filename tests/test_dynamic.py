@@ -106,6 +106,17 @@ def test_static_arguments_methods_and_variadic_arguments():
     assert "n = 5 runs as n = 16" in str(explain(model.apply)(1, rows(5), y=np.ones(5, "f")))
 
 
+def test_float_arithmetic_on_a_size_gives_pythons_values():
+    def fun(x):
+        n = x.shape[0]
+        inside = lax.scan(lambda c, row: (c + jnp.floor(n / 41), None), 0.0, x)[0]
+        return jnp.ceil(n / 7).astype(int), (jnp.arange(n) < n / 7).sum(), jnp.floor(0.3 * n), 1 - 0.01 * n, inside
+
+    fast = optimize(fun, dynamic=ROWS, buckets=[128], verify=True)
+    for n in (21, 41, 90, 100):
+        assert [x.item() for x in fast(rows(n))] == [x.item() for x in jax.jit(fun)(rows(n))]
+
+
 def test_specs_with_arithmetic():
     def fun(x, y):
         return x.reshape(-1, 4).sum(1) * y[1:]
@@ -240,6 +251,8 @@ def test_errors_in_the_function_are_those_of_jit():
         ({"dynamic": ROWS, "buckets": {"n": (2, 4)}}, [(5, 3), (5,)], "axis 0 of x is past its last bucket, 4"),
         ({"dynamic": {"z": "n"}}, [], "'z', which is not a parameter"),
         ({"dynamic": {"x": "n _"}}, [], "the spec for x must read like"),
+        ({"dynamic": {"x": "n // 0, _"}}, [], "'n // 0' is not a size"),
+        ({"dynamic": {"x": "-1, _"}}, [], "needs a name"),
         ({"dynamic": {"x": 1.5}}, [], "the spec for x must be a string"),
         ({"dynamic": ROWS, "static_argnums": 0}, [], "x, which is a static argument"),
         ({"dynamic": ROWS, "constraints": ["m <= 4"]}, [], "names the dimension 'm'"),
@@ -339,13 +352,17 @@ def test_sharded_inputs(kind, spec):
 
 def test_shardings_as_options():
     spread = NamedSharding(mesh(), P("i"))
-    options = {"in_shardings": (None, spread), "out_shardings": {"y": spread, "total": None}, "static_argnums": 1}
+    options = {
+        "in_shardings": (NamedSharding(mesh(), P()), None),
+        "out_shardings": {"y": spread, "total": None},
+        "static_argnums": 1,
+    }
 
     def fun(w, power, x):
-        return {"y": x**power @ w, "total": x.sum()}
+        return {"y": x[1:] ** power @ w, "total": x.sum()}
 
-    got = optimize(fun, dynamic=ROWS, verify=True, **options)(rows(3), 2, rows(8))
-    assert_close(got, fun(rows(3), 2, rows(8)))
+    got = optimize(fun, dynamic=ROWS, verify=True, **options)(rows(3), 2, rows(9))
+    assert_close(got, fun(rows(3), 2, rows(9)))
     assert got["y"].sharding.is_equivalent_to(spread, 2)
 
 

@@ -24,7 +24,7 @@ def symbolic(fun, *specs):
     return ir.trace_tree(fun, [jax.core.ShapedArray(shape, np.dtype("float32")) for shape in shapes])[0]
 
 
-def check(fun, sizes, bucket=12, confirmed=True):
+def check(fun, sizes, bucket=12):
     """Compare with jit at each size, with several kinds of garbage."""
     before = symbolic(fun, "n, 3")
     erased = erase_shapes(before, {"n": bucket})
@@ -38,8 +38,13 @@ def check(fun, sizes, bucket=12, confirmed=True):
         for garbage in (*GARBAGE[:4], np.resize(GARBAGE, (bucket - n, 3))):
             results = run(n, np.concatenate([x, np.broadcast_to(garbage, (bucket - n, 3))]))
             assert_close([trimmed(got, like.shape) for got, like in zip(results, want)], want)
-        if confirmed and n > 1:
-            assert confirm.compare(before, {"n": n}, exact) == (True, None)
+        if n > 1:
+            assert is_confirmed(before, n, exact)
+
+
+def is_confirmed(symbolic, n, exact):
+    flat = ir.inline_calls(symbolic, ir.plain_body)
+    return confirm.compare(flat, {"n": n}, exact, confirm.floats_from_sizes(flat)).same
 
 
 def trimmed(padded, shape):
@@ -164,7 +169,7 @@ def scaled_by(factor):
         if_odd(lambda x: x.T.reshape(x.shape)),
         if_odd(lambda x: x[0], lambda x: x[-1]),
         if_odd(lambda x: x[::2, 0], lambda x: x[::2, 1]),
-        if_odd(lambda x: x * 1.0001, lambda x: x * 1.0),
+        if_odd(lambda x: x * 1.0000001, lambda x: x * 1.0),
         if_odd(lambda x: x * 0.0, lambda x: x * -0.0),
         if_odd(lambda x: x + sized.TABLE[0], lambda x: x + sized.TABLE[1]),
         if_odd(lambda x: (x @ x.T).sum(0), lambda x: (x @ x.T).sum(1)),
@@ -187,4 +192,4 @@ def scaled_by(factor):
 )
 def test_another_path_at_this_size_is_never_confirmed(fun):
     exact = ir.trace_tree(fun, [jax.typeof(normal(0, 7, 3))])[0]
-    assert not confirm.compare(symbolic(fun, "n, 3"), {"n": 7}, exact)[0]
+    assert not is_confirmed(symbolic(fun, "n, 3"), 7, exact)

@@ -83,7 +83,7 @@ class BufferGraph:
                 self._links[b].append((a, {to: axis for axis, to in axes.items()}))
 
     def _read(self, jaxpr: ir.Jaxpr, scope: ir.Scope) -> None:
-        terms, in_loop = Terms(jaxpr), scope.runs > 1
+        terms, in_loop = Terms.of(jaxpr), scope.runs > 1
         for eqn in jaxpr.eqns:
             name = eqn.primitive.name
             if name in SAME_AXES or name in families.ELEMENTWISE:

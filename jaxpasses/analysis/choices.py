@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import itertools
+from collections.abc import Iterable
 from typing import Literal
 
 import jax.numpy as jnp
@@ -12,6 +14,8 @@ from jaxpasses import ir
 from jaxpasses.analysis.dependence import DependenceGraph
 from jaxpasses.analysis.gates import Gate, find_gates
 from jaxpasses.analysis.terms import Term, Terms
+
+_SPANS_PER_EQUATION, _LONG_GAP = 24, 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +62,17 @@ def choices_by_predicate(graph: DependenceGraph, terms: Terms) -> list[list[Choi
     for node in range(len(graph.eqns)):
         if choice := _recognize(node, gates.get(node), graph, terms):
             groups[choice.predicate, len(choice.arms)].append(choice)
-    return sorted(groups.values(), key=lambda group: -group[-1].node)
+    return latest_first(groups.values(), graph)
+
+
+def latest_first(groups: Iterable[list[Choice]], graph: DependenceGraph) -> list[list[Choice]]:
+    """Planning a group reads all that it spans. Once that stops being linear, groups are cut at long gaps."""
+    budget, found = _SPANS_PER_EQUATION * len(graph.eqns), []
+    for group in sorted(groups, key=lambda group: -group[-1].node):
+        budget -= group[-1].node - group[0].node
+        cuts = [i for i in range(1, len(group)) if budget < 0 and group[i].node - group[i - 1].node > _LONG_GAP]
+        found += [group[start:end] for start, end in itertools.pairwise([0, *cuts, len(group)])]
+    return sorted(found, key=lambda group: -group[-1].node)
 
 
 def branch_operands(eqn: ir.Eqn, branch: int) -> list[ir.Atom]:

@@ -8,7 +8,7 @@ import heapq
 from collections.abc import Iterable, Sequence
 
 from jaxpasses import ir
-from jaxpasses.analysis import effects
+from jaxpasses.analysis import effects, memo
 
 
 class DependenceGraph:
@@ -47,6 +47,10 @@ class DependenceGraph:
                     last_ordered = [node]
             for other in earlier:
                 self.after[other].add(node)
+
+    @classmethod
+    def of(cls, jaxpr: ir.Jaxpr, *, differentiable: bool = True) -> DependenceGraph:
+        return memo.recall(jaxpr, (cls, differentiable), lambda: cls(jaxpr, differentiable=differentiable))
 
     def definition(self, atom: ir.Atom) -> ir.Eqn | None:
         node = self.producer.get(atom) if isinstance(atom, ir.Var) else None

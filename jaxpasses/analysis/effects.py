@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from jaxpasses import ir
+from jaxpasses.analysis import families
 
 # These declare no effect, yet a user can tell whether and when they ran.
 _OBSERVABLE = frozenset(
@@ -23,6 +24,9 @@ _HIDDEN = _OBSERVABLE | {"rng_uniform", "optimization_barrier"}
 # Casts between per-device types do nothing at run time, but their derivatives are collectives.
 _DEVICE_CASTS = frozenset({"pvary", "preduced", "reduced_vary_cast", "vary_unreduced_cast"})
 
+# Most equations are these, and need no closer look.
+_PLAIN = (families.FUSIBLE | families.REDUCTIONS | {"dot_general"}) - _DEVICE_CASTS
+
 _ORDERED, _CAST, _UNDECLARED = 1, 2, 4
 
 
@@ -33,6 +37,8 @@ def is_ordered(eqn: ir.Eqn, *, differentiable: bool = True) -> bool:
 
 def is_pure(eqn: ir.Eqn, *, differentiable: bool = True) -> bool:
     """Whether `eqn` may be moved, repeated or skipped."""
+    if eqn.primitive.name in _PLAIN:
+        return True
     return not is_ordered(eqn, differentiable=differentiable) and not any(map(ir.is_ref, (*eqn.invars, *eqn.outvars)))
 
 
@@ -48,6 +54,8 @@ def only_reads(eqn: ir.Eqn, ref: ir.Var) -> bool:
 
 def _traits(eqn: ir.Eqn) -> int:
     name = eqn.primitive.name
+    if name in _PLAIN:
+        return 0
     if name in _DEVICE_CASTS:
         return _CAST
     traits = _UNDECLARED if name in _OBSERVABLE else 0

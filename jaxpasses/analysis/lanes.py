@@ -9,7 +9,7 @@ from typing import Literal
 
 from jaxpasses import ir
 from jaxpasses.analysis import families
-from jaxpasses.analysis.choices import Choice
+from jaxpasses.analysis.choices import Choice, latest_first
 from jaxpasses.analysis.dependence import DependenceGraph
 from jaxpasses.analysis.scopes import PADDING
 from jaxpasses.analysis.terms import Terms
@@ -51,7 +51,7 @@ def choices_by_flags(graph: DependenceGraph, terms: Terms) -> Iterator[tuple[lis
             kind: Literal["select", "gate"] = "select" if all(cases) else "gate"
             choice = Choice(node, eqn, kind, lanes.source, terms, arms, tuple(cases[arm] for arm in arms))
             groups[root, lanes.shape, len(cases)].append(choice)
-    for group in sorted(groups.values(), key=lambda group: -group[-1].node):
+    for group in latest_first(groups.values(), graph):
         yield group, found
 
 

@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpasses import ir
-from jaxpasses.analysis import effects, ranges
+from jaxpasses.analysis import effects, memo, ranges
 from jaxpasses.analysis.ranges import EQUAL, GREATER, LESS, UNORDERED, Range
 
 # Deeper terms keep their name and lose their structure, which bounds every recursion over them.
@@ -93,6 +93,10 @@ class Terms:
         self._of = dict(known or {})
         self._constants = ir.constants(jaxpr)
         self._definitions = {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
+
+    @classmethod
+    def of(cls, jaxpr: ir.Jaxpr) -> Terms:
+        return memo.recall(jaxpr, cls, lambda: cls(jaxpr))
 
     def __getitem__(self, atom: ir.Atom) -> Term:
         if isinstance(atom, ir.Literal):

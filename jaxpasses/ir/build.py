@@ -82,6 +82,10 @@ def trace_tree(fun: Callable[..., Any], avals: Sequence[Any], *, lower: bool = T
 
 def full_like(atom: Atom, number: int) -> Any:
     """A constant of exactly this type, with its sharding. Zero also works for random keys."""
+    if read.has_dtype(atom, jax.dtypes.prng_key):
+        aval = read.aval(atom)
+        zeros = jax.lax.full(aval.shape, 0, aval.dtype, sharding=aval.sharding if any(aval.sharding.spec) else None)
+        return jax.lax.pcast(zeros, tuple(varying), to="varying") if (varying := read.varying_axes(atom)) else zeros
     zeros = ad.zeros_like_aval(atom.aval)
     return with_weak_type(jax.lax.full_like(zeros, number) if number else zeros, read.aval(atom).weak_type)
 
@@ -175,7 +179,7 @@ class Builder:
         return self._renamed.get(atom, atom) if isinstance(atom, core.Var) else atom
 
     def keep(self, eqn: Eqn) -> None:
-        if any(var in self._renamed for var in read.variables(eqn.invars)):
+        if self._renamed and not self._renamed.keys().isdisjoint(read.variables(eqn.invars)):
             eqn = _rewire(eqn, self.current)
         self._eqns.append(eqn)
 

@@ -23,17 +23,18 @@ def flatten(jaxpr: Jaxpr, *, differentiable: bool) -> Jaxpr:
 
     Unless the result may be differentiated, calls that only steer derivatives count as plain.
     """
-
-    def body_of(eqn: Eqn) -> Jaxpr | None:
-        if eqn.primitive.name == "custom_linear_solve" and not differentiable:
-            return _solver(eqn)
-        plain = _is_plain_call(eqn) or (not differentiable and _only_steers_derivatives(eqn))
-        return bodies(eqn)[0].jaxpr if plain and not _is_annotated(eqn) else None
-
     if jaxpr not in _FLAT[differentiable]:
-        jaxpr = drop_dead_code(inline_calls(jaxpr, body_of))
+        jaxpr = drop_dead_code(inline_calls(jaxpr, lambda eqn: plain_body(eqn, differentiable=differentiable)))
         _FLAT[differentiable].add(jaxpr)
     return jaxpr
+
+
+def plain_body(eqn: Eqn, *, differentiable: bool = False) -> Jaxpr | None:
+    """The jaxpr that may stand in the place of a call."""
+    if eqn.primitive.name == "custom_linear_solve" and not differentiable:
+        return _solver(eqn)
+    plain = _is_plain_call(eqn) or (not differentiable and _only_steers_derivatives(eqn))
+    return bodies(eqn)[0].jaxpr if plain and not _is_annotated(eqn) else None
 
 
 def inline_calls(jaxpr: Jaxpr, body_of: Callable[[Eqn], Jaxpr | None]) -> Jaxpr:

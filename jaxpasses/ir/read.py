@@ -99,7 +99,8 @@ def count(dimensions: Iterable[Any]) -> int:
 
 
 def size(atom: Atom) -> int:
-    return count(shape(atom))
+    exact = math.prod(shape(atom))
+    return exact if isinstance(exact, int) else count(shape(atom))
 
 
 def nbytes(atom: Atom) -> int:
@@ -118,7 +119,7 @@ def _placement(value: Any) -> Hashable:
 
 
 def variables(atoms: Iterable[Atom]) -> Iterator[Var]:
-    return (atom for atom in atoms if isinstance(atom, core.Var))
+    return iter([atom for atom in atoms if isinstance(atom, Var)])
 
 
 def free_variables(eqns: Sequence[Eqn], extra: Iterable[Atom] = ()) -> list[Var]:

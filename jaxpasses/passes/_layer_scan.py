@@ -43,7 +43,7 @@ def _written_inputs(eqn: ir.Eqn, least_bytes: float) -> dict[int, _Chain]:
     results = body.outvars[len(carries) :]
     if not any(step.primitive.name in WRITES for step in body.eqns) or not all(map(ir.has_static_shape, eqn.outvars)):
         return {}
-    graph = DependenceGraph(body)
+    graph = DependenceGraph.of(body)
     chains: dict[int, _Chain] = {}
     for position, atom in enumerate(results):
         writes: list[ir.Eqn] = []

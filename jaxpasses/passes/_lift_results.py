@@ -22,7 +22,7 @@ from jaxpasses.passes._base import plural
 
 
 def lift_common_results(jaxpr: ir.Jaxpr, context: Context) -> ir.Jaxpr:
-    builder, terms = ir.Builder(jaxpr), Terms(jaxpr)
+    builder, terms = ir.Builder(jaxpr), Terms.of(jaxpr)
     for eqn in jaxpr.eqns:
         lifting = _Lifting(eqn, terms, context) if _is_in_range_branch(eqn, terms) else None
         if lifting and lifting.common:
@@ -54,7 +54,7 @@ class _Lifting:
         # Terms compare values. Derivatives differ where one branch stops them.
         steps = (step for body in self.bodies for step in ir.walk(body.jaxpr))
         if alike and not (context.differentiable and any(step.primitive.name == "stop_gradient" for step in steps)):
-            graph = DependenceGraph(first, differentiable=context.differentiable)
+            graph = DependenceGraph.of(first, differentiable=context.differentiable)
             impure = graph.descendants(node for node, pure in enumerate(graph.pure) if not pure)
             self.common = [i for i in alike if impure.isdisjoint(graph.producers([first.outvars[i]]))]
             nodes = graph.ancestors(graph.producers(first.outvars[i] for i in self.common))

@@ -24,12 +24,12 @@ class Pieces:
     """A body, and the values in it that are split along an axis into pieces of size 1."""
 
     def __init__(self, jaxpr: ir.Jaxpr) -> None:
-        self.jaxpr, self.terms, self.table = jaxpr, Terms(jaxpr), AxisTable()
+        self.jaxpr, self.terms, self.table = jaxpr, Terms.of(jaxpr), AxisTable()
         self._axis: dict[ir.Var, int] = {}
 
     @functools.cached_property
     def graph(self) -> DependenceGraph:
-        return DependenceGraph(self.jaxpr)
+        return DependenceGraph.of(self.jaxpr)
 
     def splitting(self, start: ir.Var, axis: int, result: ir.Atom | None, position: int) -> Pieces | ir.Eqn:
         """These pieces and those of one more carry, or the equation that needs that carry whole.

@@ -19,7 +19,7 @@ from jaxpasses.context import Context
 
 def resolve_choices(jaxpr: ir.Jaxpr, context: Context, *, learn: bool) -> ir.Jaxpr:
     """Resolve choices on constants and, with `learn`, on what enclosing choices have decided."""
-    return _Resolver(jaxpr, Terms(jaxpr), Facts(), set(), context, learn).run()
+    return _Resolver(jaxpr, Terms.of(jaxpr), Facts(), set(), context, learn).run()
 
 
 @dataclasses.dataclass

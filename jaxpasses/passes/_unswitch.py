@@ -13,12 +13,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxpasses import ir
-from jaxpasses.analysis import cost, families
+from jaxpasses.analysis import cost, devices, families
 from jaxpasses.analysis.choices import Choice, choices_by_predicate
 from jaxpasses.analysis.dependence import DependenceGraph
 from jaxpasses.analysis.terms import Terms
 from jaxpasses.context import Context
-from jaxpasses.passes import _branching, _devices
+from jaxpasses.passes import _branching
 
 _LEAST_SHARE = 0.05
 # Each further predicate doubles the loop again.
@@ -39,15 +39,15 @@ def unswitch_loops(jaxpr: ir.Jaxpr, context: Context, max_copies: int) -> ir.Jax
 
 def _plan(body: ir.Body, context: Context, max_copies: int) -> tuple[list[Choice], list[ir.Eqn]] | None:
     """The conds to move, and the equations that compute their predicate."""
-    graph = DependenceGraph(body.jaxpr, differentiable=context.differentiable)
+    graph = DependenceGraph.of(body.jaxpr, differentiable=context.differentiable)
     fixed = body.fixed
     invariant = graph.loop_invariant(fixed)
     groups = []
-    for group in choices_by_predicate(graph, Terms(body.jaxpr)):
+    for group in choices_by_predicate(graph, Terms.of(body.jaxpr)):
         conds = [choice for choice in group if choice.kind == "cond"]
         if conds and (conds[0].selector in fixed or graph.producer.get(conds[0].selector) in invariant):
             groups.append(conds)
-    if not groups or _devices.is_partly_manual(body.parent):
+    if not groups or devices.is_partly_manual(body.parent):
         return None
     conds, machine = groups[0], cost.machine(context.platform)
     predicate = [graph.eqns[node] for node in sorted(graph.ancestors(graph.producers([conds[0].selector])))]

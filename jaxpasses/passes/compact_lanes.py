@@ -13,7 +13,7 @@ import functools
 import math
 
 from jaxpasses import ir
-from jaxpasses.analysis import cost
+from jaxpasses.analysis import cost, devices
 from jaxpasses.analysis.axes import AxisTable, Slicing, has_rule, plan_slicing
 from jaxpasses.analysis.compaction import ChunkCosts, Tier
 from jaxpasses.analysis.dependence import DependenceGraph
@@ -22,7 +22,7 @@ from jaxpasses.analysis.regions import Region, independent_regions
 from jaxpasses.analysis.scopes import ALL_LANES, ATTENTION_WINDOW, FLAGGED_LANES
 from jaxpasses.analysis.terms import Terms
 from jaxpasses.context import Context
-from jaxpasses.passes import _branching, _devices
+from jaxpasses.passes import _branching
 from jaxpasses.passes._base import Pass, plural
 from jaxpasses.passes._lane_loop import Arm, Compaction
 
@@ -63,6 +63,8 @@ class CompactLanes(Pass):
         self._require_at_least(1, *["chunk"] * (self.chunk is not None), whole=True)
 
     def rewrite(self, jaxpr: ir.Jaxpr, context: Context) -> ir.Jaxpr:
+        if not any(map(_may_be_masked, ir.walk(jaxpr))):
+            return jaxpr
         least = _LEAST_SHARE * cost.machine(context.platform).longest(jaxpr.eqns) if self.min_gain else 0.0
         added = sum(ir.code_size(eqn) for eqn in ir.walk(jaxpr) if ir.in_named_scope(eqn, FLAGGED_LANES))
         written = sum(map(ir.code_size, jaxpr.eqns)) - added
@@ -70,16 +72,17 @@ class CompactLanes(Pass):
         return ir.rewrite_everywhere(jaxpr, functools.partial(self._rewrite_body, context, program))
 
     def _rewrite_body(self, context: Context, program: _Program, jaxpr: ir.Jaxpr, scope: ir.Scope) -> ir.Jaxpr:
+        is_narrow = FLAGGED_LANES in scope.names or ATTENTION_WINDOW in scope.names
+        if is_narrow or scope.branch_depth >= _MAX_DEPTH or not any(map(_may_be_masked, jaxpr.eqns)):
+            return jaxpr
         machine, table = cost.machine(context.platform), program.table
         total, least = machine.total(jaxpr.eqns), program.least_time / max(scope.runs, 1)
-        has_masks = any(eqn.primitive.name in ("select_n", "mul") and ir.size(eqn.outvars[0]) > 1 for eqn in jaxpr.eqns)
-        is_narrow = FLAGGED_LANES in scope.names or ATTENTION_WINDOW in scope.names
-        if not has_masks or is_narrow or total < least or scope.branch_depth >= _MAX_DEPTH:
+        if total < least:
             return jaxpr
-        graph = DependenceGraph(jaxpr, differentiable=context.differentiable)
+        graph = DependenceGraph.of(jaxpr, differentiable=context.differentiable)
         fixed = _branching.hoisted_nodes(graph, scope)
         emitters = {}
-        for group, lanes in choices_by_flags(graph, Terms(jaxpr)):
+        for group, lanes in choices_by_flags(graph, Terms.of(jaxpr)):
             allowed = [c for c in group if c.node not in fixed and not ir.in_named_scope(c.eqn, ALL_LANES)]
             allowed = [c for c in allowed if not (context.strict and c.drops_nan)]
             for region in independent_regions(graph, allowed, fixed):
@@ -112,7 +115,7 @@ class CompactLanes(Pass):
             # A mask per element is seldom all false, so skipping alone is not worth a branch there.
             if tiers or len(shape) == 1 or any(ir.size(result) > math.prod(shape) for result in results):
                 arms.append(Arm(case, time, slicing, tiers))
-        if arms and _devices.is_partitioned(first.eqn, context):
+        if arms and devices.is_partitioned(first.eqn, context):
             context.missed(first.eqn, "on several devices, gathering lanes would add communication; use shard_map")
             return []
         return _without_the_usual_arm(arms) if region.case_count == len(arms) == 2 else arms
@@ -127,6 +130,10 @@ class CompactLanes(Pass):
         chunk = min(self.chunk or costs.best_chunk(), costs.lanes)
         most = costs.most_lanes(chunk) if self.max_share is None else int(min(self.max_share, 1) * costs.lanes)
         return [Tier(chunk, most)] if most else []
+
+
+def _may_be_masked(eqn: ir.Eqn) -> bool:
+    return eqn.primitive.name in ("select_n", "mul") and ir.size(eqn.outvars[0]) > 1
 
 
 def _without_the_usual_arm(arms: list[Arm]) -> list[Arm]:

@@ -43,7 +43,7 @@ class FoldTransposes(Pass):
     def _fold(self, jaxpr: ir.Jaxpr, most_rows: int, context: Context) -> ir.Jaxpr:
         if not any(eqn.primitive.name == "dot_general" for eqn in jaxpr.eqns):
             return jaxpr
-        graph, builder, machine = DependenceGraph(jaxpr), ir.Builder(jaxpr), cost.machine(context.platform)
+        graph, builder, machine = DependenceGraph.of(jaxpr), ir.Builder(jaxpr), cost.machine(context.platform)
         for eqn in jaxpr.eqns:
             sources = []
             if eqn.primitive.name == "dot_general" and all(map(ir.is_unsharded, (*eqn.invars, *eqn.outvars))):

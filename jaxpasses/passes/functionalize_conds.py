@@ -14,13 +14,13 @@ import functools
 from collections.abc import Iterator, Sequence
 
 from jaxpasses import ir
-from jaxpasses.analysis import cost
+from jaxpasses.analysis import cost, devices
 from jaxpasses.analysis.choices import Choice, choices_by_predicate
 from jaxpasses.analysis.dependence import DependenceGraph
 from jaxpasses.analysis.regions import Plan, Region, plan_regions
 from jaxpasses.analysis.terms import Terms
 from jaxpasses.context import Context
-from jaxpasses.passes import _branching, _devices
+from jaxpasses.passes import _branching
 from jaxpasses.passes._base import Pass, plural
 
 _MAX_COPIES = 64
@@ -44,12 +44,13 @@ class FunctionalizeConds(Pass):
         return ir.rewrite_everywhere(jaxpr, functools.partial(self._rewrite_body, context))
 
     def _rewrite_body(self, context: Context, jaxpr: ir.Jaxpr, scope: ir.Scope) -> ir.Jaxpr:
-        if scope.branch_depth >= _branching.MAX_DEPTH:
+        has_choices = any(eqn.primitive.name in ("select_n", "mul") for eqn in jaxpr.eqns)
+        if not has_choices or scope.branch_depth >= _branching.MAX_DEPTH:
             return jaxpr
-        graph = DependenceGraph(jaxpr, differentiable=context.differentiable)
+        graph = DependenceGraph.of(jaxpr, differentiable=context.differentiable)
         fixed = _branching.hoisted_nodes(graph, scope)
         machine, plans = cost.machine(context.platform), []
-        for group in choices_by_predicate(graph, Terms(jaxpr)):
+        for group in choices_by_predicate(graph, Terms.of(jaxpr)):
             selects = [choice for choice in group if choice.kind != "cond" and choice.node not in fixed]
             for plan in self._plan(graph, selects, fixed, context):
                 if fixed.isdisjoint(plan.nodes):
@@ -77,7 +78,7 @@ class FunctionalizeConds(Pass):
             eqn = whole.choices[0].eqn
             if not parts:
                 self._explain_miss(whole, machine, context)
-            elif _devices.is_partly_manual(eqn):
+            elif devices.is_partly_manual(eqn):
                 context.missed(eqn, "in a partly manual shard_map a branch could strand a collective")
             else:
                 yield from parts

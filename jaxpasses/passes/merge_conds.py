@@ -15,14 +15,14 @@ import functools
 from collections.abc import Sequence
 
 from jaxpasses import ir
-from jaxpasses.analysis import cost
+from jaxpasses.analysis import cost, devices
 from jaxpasses.analysis.choices import Choice, choices_by_predicate
 from jaxpasses.analysis.dependence import DependenceGraph
 from jaxpasses.analysis.regions import Plan, Region, plan_regions
 from jaxpasses.analysis.scopes import ATTENTION_WINDOW
 from jaxpasses.analysis.terms import Terms
 from jaxpasses.context import Context
-from jaxpasses.passes import _branching, _devices
+from jaxpasses.passes import _branching
 from jaxpasses.passes._base import Pass, plural
 from jaxpasses.passes._lift_results import lift_common_results
 from jaxpasses.passes._unswitch import unswitch_loops
@@ -49,11 +49,11 @@ class MergeConds(Pass):
         if not any(map(ir.is_branch, jaxpr.eqns)):
             return jaxpr
         machine = cost.machine(context.platform)
-        graph = DependenceGraph(jaxpr, differentiable=context.differentiable)
+        graph = DependenceGraph.of(jaxpr, differentiable=context.differentiable)
         fixed = _branching.hoisted_nodes(graph, scope)
         may_nest = scope.branch_depth < _branching.MAX_DEPTH
         plans = []
-        for group in choices_by_predicate(graph, Terms(jaxpr)):
+        for group in choices_by_predicate(graph, Terms.of(jaxpr)):
             for plan in self._plan(graph, [c for c in group if c.node not in fixed], fixed, context):
                 nests = any(ir.is_branch(graph.eqns[node]) for node in plan.skippable)
                 if fixed.isdisjoint(plan.nodes) and (may_nest or not nests):
@@ -67,7 +67,7 @@ class MergeConds(Pass):
 
     def _plan(self, graph: DependenceGraph, group: Sequence[Choice], fixed: set[int], context: Context) -> list[Plan]:
         conds, machine = _conds(group), cost.machine(context.platform)
-        if not conds or _devices.is_partly_manual(conds[0].eqn):
+        if not conds or devices.is_partly_manual(conds[0].eqn):
             return []
         # A select on the predicate joins if there is work behind it, which it may share with a cond.
         allowed = [choice for choice in group if not (context.strict and choice.drops_nan)]

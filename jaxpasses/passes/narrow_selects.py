@@ -20,14 +20,13 @@ import numpy as np
 from jax import lax
 
 from jaxpasses import ir
-from jaxpasses.analysis import cost, effects
+from jaxpasses.analysis import cost, devices, effects
 from jaxpasses.analysis.axes import AxisTable
 from jaxpasses.analysis.dependence import DependenceGraph
 from jaxpasses.analysis.ranges import range_of_dtype
 from jaxpasses.analysis.terms import Terms
 from jaxpasses.analysis.writes import WRITES, SelectedWrites, match_selected_writes
 from jaxpasses.context import Context
-from jaxpasses.passes import _devices
 from jaxpasses.passes._base import Pass
 from jaxpasses.passes._lane_loop import spread
 
@@ -52,7 +51,7 @@ class NarrowSelects(Pass):
     def _narrow(self, jaxpr: ir.Jaxpr, context: Context) -> ir.Jaxpr:
         """Repeat, since a narrowed select is a write that an outer select may narrow again."""
         while any(eqn.primitive.name in WRITES for eqn in jaxpr.eqns):
-            graph, terms, builder = DependenceGraph(jaxpr), Terms(jaxpr), ir.Builder(jaxpr)
+            graph, terms, builder = DependenceGraph.of(jaxpr), Terms.of(jaxpr), ir.Builder(jaxpr)
             for eqn in jaxpr.eqns:
                 found = match_selected_writes(eqn, graph, terms)
                 if found and self._accepts(found, graph, context):
@@ -80,7 +79,7 @@ class NarrowSelects(Pass):
             if var in graph.results or len(graph.users[var]) > 1:
                 context.missed(eqn, "the written buffer is also used unselected, so it is copied and selected whole")
                 return False
-        if _devices.is_partitioned(eqn, context):
+        if devices.is_partitioned(eqn, context):
             context.missed(eqn, "on several devices, reading the old values may add communication; use shard_map")
             return False
         return True

@@ -49,7 +49,7 @@ class OutlineSubgraphs(Pass):
         return self._outline(jaxpr, context, itertools.count())
 
     def _outline(self, jaxpr: ir.Jaxpr, context: Context, numbers: Iterator[int]) -> ir.Jaxpr:
-        graph = DependenceGraph(jaxpr)
+        graph = DependenceGraph.of(jaxpr)
         supported = [_can_be_outlined(eqn) and bool(self.supported(eqn)) for eqn in jaxpr.eqns]
         builder = ir.Builder(jaxpr)
         for step in graph.schedule(partition(graph, supported)):

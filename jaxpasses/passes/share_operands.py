@@ -49,7 +49,7 @@ class ShareOperands(Pass):
 def _remove_guards(jaxpr: ir.Jaxpr, context: Context) -> ir.Jaxpr:
     if not any(eqn.primitive.name == "stop_gradient" for eqn in jaxpr.eqns):
         return jaxpr
-    terms, builder = Terms(jaxpr), ir.Builder(jaxpr)
+    terms, builder = Terms.of(jaxpr), ir.Builder(jaxpr)
     for eqn in jaxpr.eqns:
         if is_guard(eqn, terms) and not (context.differentiable and ir.has_dtype(eqn.outvars[0], jnp.inexact)):
             builder.alias(eqn.outvars[0], eqn.invars[-1], eqn)
@@ -74,7 +74,7 @@ class _Sharing:
 
     @functools.cached_property
     def graph(self) -> DependenceGraph:
-        return DependenceGraph(self.jaxpr)
+        return DependenceGraph.of(self.jaxpr)
 
     def run(self) -> ir.Jaxpr:
         builder = ir.Builder(self.jaxpr)

@@ -17,7 +17,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxpasses import ir
-from jaxpasses.analysis import cost, effects
+from jaxpasses.analysis import cost, devices, effects
 from jaxpasses.analysis.attention import Attention, AttentionFinder
 from jaxpasses.analysis.axes import AxisTable, Slicing
 from jaxpasses.analysis.dependence import DependenceGraph
@@ -26,7 +26,7 @@ from jaxpasses.analysis.scopes import ATTENTION_WINDOW
 from jaxpasses.analysis.terms import Terms
 from jaxpasses.analysis.transposes import reads_in_place
 from jaxpasses.context import Context
-from jaxpasses.passes import _branching, _devices
+from jaxpasses.passes import _branching
 from jaxpasses.passes._base import Pass
 from jaxpasses.passes._windowed import Windowed, plan_operands
 
@@ -69,7 +69,11 @@ class WindowAttention(Pass):
         names = {eqn.primitive.name for eqn in jaxpr.eqns}
         if not {"exp", "dot_general", "reduce_max"} <= names or ATTENTION_WINDOW in scope.names:
             return jaxpr
-        graph, terms, table = DependenceGraph(jaxpr, differentiable=context.differentiable), Terms(jaxpr), AxisTable()
+        graph, terms, table = (
+            DependenceGraph.of(jaxpr, differentiable=context.differentiable),
+            Terms.of(jaxpr),
+            AxisTable(),
+        )
         finder, fixed = AttentionFinder(graph, terms, table), _branching.hoisted_nodes(graph, scope)
         plans: dict[tuple[int, ...], Windowed] = {}
         for eqn in jaxpr.eqns:
@@ -115,6 +119,6 @@ def _objection(attention: Attention, context: Context) -> str | None:
         return "strict=True keeps a NaN that a zero weight would hide"
     if attention.obstacle:
         return f"{attention.obstacle.primitive.name} at {ir.short_source(attention.obstacle)} needs the masked ones"
-    if _devices.is_partitioned(attention.exp, context):
+    if devices.is_partitioned(attention.exp, context):
         return "on several devices a window may add communication; use shard_map"
     return None

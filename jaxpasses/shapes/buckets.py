@@ -117,23 +117,22 @@ class Limits:
         ]
         return min(bounds, default=None)
 
-    def ranges(self, name: str, multiple: int) -> Iterator[tuple[int, int]]:
-        """The least size of each bucket, and the bucket, which is a multiple of `multiple`."""
+    def ranges(self, name: str) -> Iterator[tuple[int, int]]:
+        """The least and the largest size of each bucket."""
         least, largest = 1, self._largest(name)
         for bucket in self._given(name) or default_buckets():
-            capped = bucket if largest is None else min(bucket, largest)
-            if (rounded := -(-capped // multiple) * multiple) >= least:
-                yield least, rounded
-                least = rounded + 1
-            if capped == largest:
+            if largest is not None and bucket >= largest:
+                yield least, largest
                 return
+            yield least, bucket
+            least = bucket + 1
 
-    def range_of(self, name: str, size: int, multiple: int) -> tuple[int, int]:
-        return next(found for found in self.ranges(name, multiple) if size <= found[1])
+    def range_of(self, name: str, size: int) -> tuple[int, int]:
+        return next(found for found in self.ranges(name) if size <= found[1])
 
-    def ranges_to_compile(self, name: str, size: int, multiple: int) -> list[tuple[int, int]]:
+    def ranges_to_compile(self, name: str, size: int) -> list[tuple[int, int]]:
         """All that a size can reach if there is a last one, and otherwise those up to `size`."""
-        ranges = self.ranges(name, multiple)
+        ranges = self.ranges(name)
         if not self._given(name) and self._largest(name) is None:
             ranges = itertools.takewhile(lambda found: found[0] <= size, ranges)
         own = self.constraints([name])

@@ -41,17 +41,25 @@ def erase_shapes(jaxpr: ir.Jaxpr, buckets: Mapping[str, int]) -> ir.Jaxpr:
     named = {name for dim in dynamic_dimensions(jaxpr.jaxpr) for name in expressions.of(dim).names}
     if missing := sorted(name for name in named if buckets.get(name, 0) < 1):
         raise ValueError(f"buckets needs a size of 1 or more for the dimension {missing[0]!r}, but is {buckets}")
-    scalars = [jax.core.ShapedArray((), jnp.result_type(int))] * len(buckets)
+    return erase(jaxpr, buckets)
+
+
+def erase(jaxpr: ir.Jaxpr, buckets: Mapping[str, int], supplied: Sequence[ir.Var] = (), multiple: int = 1) -> ir.Jaxpr:
+    """`erase_shapes`, where the scalars `supplied` are not computed but follow the sizes as arguments."""
+    scalars = dict.fromkeys(buckets, jax.core.ShapedArray((), jnp.result_type(int))) | {
+        var: jax.core.ShapedArray((), ir.dtype(var)) for var in supplied
+    }
+    types = Sizes(buckets, scalars, multiple)
 
     def erased(*args: Any) -> list[Any]:
-        sizes = Sizes(buckets, dict(zip(buckets, args)))
-        results = _run(jaxpr, sizes, args[len(buckets) :])
+        sizes = types.with_scalars(args)
+        results = _run(jaxpr, sizes, args[len(scalars) :])
         return [
             _typed(sizes.mask(result, ir.shape(atom), jnp.zeros((), ir.dtype(atom))), atom)
             for result, atom in zip(results, jaxpr.outvars)
         ]
 
-    return ir.trace(erased, [*scalars, *map(Sizes(buckets, {}).aval, jaxpr.invars)])
+    return ir.trace(erased, [*scalars.values(), *map(types.aval, jaxpr.invars)])
 
 
 @ir.per_jaxpr
@@ -71,6 +79,8 @@ def _run(jaxpr: ir.Jaxpr, sizes: Sizes, operands: Sequence[Any]) -> list[Any]:
     values = ir.Values.entering(jaxpr, list(map(_typed, operands, jaxpr.invars)))
 
     def rule(eqn: ir.Eqn) -> list[Any] | None:
+        if eqn.outvars and eqn.outvars[0] in sizes.scalars:
+            return [_typed(sizes.scalars[eqn.outvars[0]], eqn.outvars[0])]
         if not _dimensions_of(eqn):
             return None
         if any(not ir.is_array(atom) and not ir.has_static_shape(atom) for atom in (*eqn.invars, *eqn.outvars)):
@@ -97,7 +107,7 @@ def _with_sizes_as_operands(eqn: ir.Eqn, sizes: Sizes, operands: list[Any]) -> l
     """A branch, loop or call that stays what it is, and hands the sizes to its bodies."""
 
     def erased(jaxpr: ir.Jaxpr, is_test: bool, *args: Any) -> list[Any]:
-        inner = Sizes(sizes.buckets, dict(zip(sizes.scalars, args)))
+        inner = sizes.with_scalars(args)
         results = _run(jaxpr, inner, args[len(sizes.scalars) :])
         # Under vmap a loop's test has a flag for each lane, and padded lanes must not keep it running.
         return [inner.mask(results[0], ir.shape(jaxpr.outvars[0]), False)] if is_test else results
@@ -129,12 +139,12 @@ def _custom_derivative(eqn: ir.Eqn, sizes: Sizes, operands: list[Any]) -> list[A
     def refuse(*_: Any) -> Any:
         raise NotImplementedError(f"the custom derivative at {ir.source(eqn)} is lost; differentiate before erasing")
 
-    def call(scalars: Mapping[str, Any], *args: Any) -> list[Any]:
-        return _run(ir.bodies(eqn)[0].jaxpr, Sizes(sizes.buckets, scalars), args)
+    def call(scalars: list[Any], *args: Any) -> list[Any]:
+        return _run(ir.plain_body(eqn) or ir.bodies(eqn)[0].jaxpr, sizes.with_scalars(scalars), args)
 
     guarded = jax.custom_jvp(call)
     guarded.defjvp(refuse)
-    return guarded(sizes.scalars, *operands)
+    return guarded(list(sizes.scalars.values()), *operands)
 
 
 def _scan(eqn: ir.Eqn, sizes: Sizes, operands: list[Any]) -> list[Any]:
@@ -163,7 +173,7 @@ def _scan(eqn: ir.Eqn, sizes: Sizes, operands: list[Any]) -> list[Any]:
 
 _NESTED = {
     **dict.fromkeys(["cond", "while", "remat2", "optimized"], _with_sizes_as_operands),
-    **dict.fromkeys(["custom_jvp_call", "custom_vjp_call"], _custom_derivative),
+    **dict.fromkeys(["custom_jvp_call", "custom_vjp_call", "custom_linear_solve"], _custom_derivative),
     "jit": _jit,
     "scan": _scan,
 }

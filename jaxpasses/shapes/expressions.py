@@ -97,8 +97,10 @@ def from_tree(node: ast.expr) -> Expression:
     match node:
         case ast.Constant(int(number)):
             return Expression(number)
-        case ast.Name(name):
+        case ast.Name(name) if name not in _FUNCTIONS:
             return Expression(name)
+        case ast.BinOp(_, ast.FloorDiv() | ast.Mod(), ast.Constant(0)):
+            pass
         case ast.UnaryOp(ast.USub(), operand):
             return Expression("-", (Expression(0), from_tree(operand)))
         case ast.BinOp(left, op, right) if type(op) in _OPERATORS:

@@ -64,8 +64,8 @@ def from_difference(eqn: ir.Eqn | None, origin: str) -> Obstacle:
     """For a trace at one size that is not the symbolic trace."""
     source = ir.source(eqn) if eqn else "unknown"
     operation = eqn.params.get("name", eqn.primitive.name) if eqn else "the result"
-    return Obstacle(
-        origin if source == "unknown" else source,
-        f"{operation} differs from that of other sizes, as after a Python test on a size such as `if n == 1`."
-        " Use jnp.where or lax.cond on jnp.asarray(n)",
-    )
+    if operation == "dot_general":
+        cause = "as when einsum picks its order by size. Give it two operands at a time, or optimize=False"
+    else:
+        cause = "as after a Python test on a size, such as `if n == 1`. Use jnp.where or lax.cond on jnp.asarray(n)"
+    return Obstacle(origin if source == "unknown" else source, f"{operation} differs from that of other sizes, {cause}")

@@ -41,17 +41,31 @@ class NoExactRule(NotImplementedError):
 
 @dataclasses.dataclass(frozen=True)
 class Sizes:
-    """For each named dimension, its bucket and its true size, which is a traced scalar."""
+    """What the padded program knows of its sizes.
+
+    Attributes:
+        buckets: The largest size of each named dimension.
+        scalars: The traced true size of each name, and the value of each variable that the caller supplies.
+        multiple: What every padded size is a multiple of, so that devices divide it.
+    """
 
     buckets: Mapping[str, int]
-    scalars: Mapping[str, Any]
+    scalars: Mapping[Any, Any]
+    multiple: int = 1
+
+    def with_scalars(self, values: Iterable[Any]) -> Sizes:
+        """For a body that takes the scalars as its first operands."""
+        return dataclasses.replace(self, scalars=dict(zip(self.scalars, values)))
 
     def true(self, dim: Dim) -> Any:
         return expressions.of(dim).at(self.scalars) if is_dynamic(dim) else int(dim)
 
     def padded(self, dim: Dim) -> int:
         """A size that holds `dim` whatever the true sizes are."""
-        return max(1, expressions.of(dim).bounds(self.buckets)[1]) if is_dynamic(dim) else int(dim)
+        if not is_dynamic(dim):
+            return int(dim)
+        most = max(1, expressions.of(dim).bounds(self.buckets)[1])
+        return most + -most % self.multiple
 
     def shape(self, atom: ir.Atom) -> tuple[int, ...]:
         return tuple(map(self.padded, ir.shape(atom)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,11 +12,12 @@ import jax
 import numpy as np
 
 from jaxpasses import ir
+from jaxpasses.analysis.devices import device_count
 from jaxpasses.pipeline import Pipeline
 from jaxpasses.shapes import confirm, expressions, obstacles, transfer
 from jaxpasses.shapes.buckets import Limits
 from jaxpasses.shapes.calls import Call
-from jaxpasses.shapes.erase import dynamic_dimensions, erase_shapes
+from jaxpasses.shapes.erase import dynamic_dimensions, erase
 from jaxpasses.shapes.obstacles import Obstacle
 from jaxpasses.shapes.programs import Launch, Plan, Program, listed
 from jaxpasses.shapes.specs import Layout, true_shape
@@ -53,26 +55,14 @@ class Family:
         sharding = self._shardings[leaf]
         return sharding if sharding and sharding.num_devices > 1 else None
 
-    def multiple(self, name: str) -> int:
-        """What a bucket must be a multiple of, so that the devices divide it."""
-        given = jax.tree.leaves([self._options.get("in_shardings"), self._options.get("out_shardings")])
-        counts = [
-            transfer.shards(sharding, axis)
-            for leaf, dims in self._layout.items()
-            for axis, dim in enumerate(dims)
-            if name in dim.names
-            for sharding in (self._shardings[leaf], *given)
-        ]
-        return math.lcm(*counts)
-
     def launch(self, call: Call, sizes: Mapping[str, int]) -> Launch | Obstacle:
         """The way into the program that should serve `sizes`. It is not yet confirmed."""
-        program = self.program({name: self._limits.range_of(name, n, self.multiple(name)) for name, n in sizes.items()})
+        program = self.program({name: self._limits.range_of(name, n) for name, n in sizes.items()})
         if isinstance(program, Obstacle):
             return program
         avals = program.erased.in_avals
         pads = {
-            leaf: (true_shape(dims, call.avals[leaf].shape), *[avals[len(sizes) + leaf].shape] * 2)
+            leaf: (true_shape(dims, call.avals[leaf].shape), *[avals[program.scalar_count + leaf].shape] * 2)
             for leaf, dims in self._layout.items()
         }
         return Launch(program, [np.asarray(sizes[name], avals[0].dtype) for name in program.buckets], pads)
@@ -84,12 +74,14 @@ class Family:
             if isinstance(launch, Obstacle):
                 return Plan(f"{listed(sizes)}; {launch}", launch)
             symbolic, erased = launch.program.symbolic, launch.program.erased
-            obstacle = self._confirm(symbolic, sizes, concrete)
+            floats = self._confirm(launch.program, sizes, concrete)
+        obstacle = floats if isinstance(floats, Obstacle) else None
         self.last_was_confirmed = obstacle is None
         if obstacle and min(_at(dynamic_dimensions(symbolic.jaxpr), sizes)) <= 0:
             return Plan(f"{listed(sizes)} makes an array empty")
-        if obstacle:
-            return Plan(f"{listed(sizes)}; {obstacle}", obstacle)
+        if isinstance(floats, Obstacle):
+            return Plan(f"{listed(sizes)}; {floats}", floats)
+        launch = dataclasses.replace(launch, scalars=[*launch.scalars, *floats])
         trims = {
             leaf: (padded.shape, _at(dims.shape, sizes), true.shape)
             for leaf, (padded, dims, true) in enumerate(zip(erased.out_avals, symbolic.out_avals, concrete.out_avals))
@@ -99,17 +91,19 @@ class Family:
         summary = f"{listed(sizes)} runs as {bucket}, where {launch.padding:.0%} of the input is padding"
         return Plan(summary, None, launch, trims, tree)
 
-    def _confirm(self, symbolic: ir.Jaxpr, sizes: Mapping[str, int], concrete: ir.Jaxpr) -> Obstacle | None:
+    def _confirm(self, program: Program, sizes: Mapping[str, int], concrete: ir.Jaxpr) -> Sequence[Any] | Obstacle:
+        """The values of the program's floats, if it is the right program at these sizes."""
+
         def types(jaxpr: ir.Jaxpr) -> list[Any]:
             return [(math.prod(_at(aval.shape, sizes)), aval.dtype, aval.weak_type) for aval in jaxpr.out_avals]
 
         try:
-            same, eqn = confirm.compare(symbolic, sizes, concrete)
-            if same and types(symbolic) == types(concrete):
-                return None
+            found = confirm.compare(program.symbolic, sizes, concrete, program.floats)
+            if found.same and types(program.symbolic) == types(concrete):
+                return found.floats
         except Exception as error:
             return self._failed(error)
-        return obstacles.from_difference(eqn, self._pipeline.origin)
+        return obstacles.from_difference(found.difference, self._pipeline.origin)
 
     def _failed(self, error: Exception) -> Obstacle:
         if self._pipeline.verify and not isinstance(error, NotImplementedError):
@@ -139,14 +133,15 @@ class Family:
             if isinstance(symbolic := self._symbolic((*given, *bounds)), Obstacle):
                 return symbolic
         buckets = {name: bucket for name, (_, bucket) in ranges.items()}
+        floats = confirm.floats_from_sizes(symbolic)
+        multiple = device_count(symbolic, (self._shardings, self._pipeline.shardings))
         try:
-            flat = ir.flatten(ir.absorb_deferred_calls(symbolic, self._pipeline.absorbs), differentiable=False)
-            erased = erase_shapes(flat, buckets)
+            erased = erase(ir.drop_dead_code(symbolic), buckets, floats, multiple)
             if self._pipeline.verify:
                 ir.check_well_formed(erased)
         except Exception as error:
             return self._failed(error)
-        return Program(buckets, symbolic, erased, self._jit(erased, len(buckets)), self._donated)
+        return Program(buckets, floats, symbolic, erased, self._jit(erased, len(buckets) + len(floats)), self._donated)
 
     def _symbolic(self, constraints: tuple[str, ...]) -> ir.Jaxpr | Obstacle:
         if constraints not in self._traces:
@@ -158,7 +153,8 @@ class Family:
                     avals[leaf] = (
                         avals[leaf].update(shape=shape) if same_rank else ir.with_shape(ir.Var(avals[leaf]), shape)
                     )
-                self._traces[constraints] = self._trace(avals)[0]
+                traced = ir.absorb_deferred_calls(self._trace(avals)[0], self._pipeline.absorbs)
+                self._traces[constraints] = ir.inline_calls(traced, ir.plain_body)
             except Exception as error:
                 self._traces[constraints] = obstacles.from_error(error, self._pipeline.origin)
         return self._traces[constraints]
@@ -167,7 +163,7 @@ class Family:
         return ir.trace_tree(lambda *leaves: self._form.apply(self._fun, leaves), avals)
 
     def _jit(self, erased: ir.Jaxpr, count: int) -> Any:
-        """The user's jit options, for flat arguments that follow `count` sizes."""
+        """The user's jit options, for flat arguments that follow `count` scalars."""
         options = {key: value for key, value in self._options.items() if not key.startswith(("static_", "donate_"))}
         if "in_shardings" in options:
             given = options["in_shardings"]

@@ -27,21 +27,26 @@ def listed(sizes: Mapping[str, int]) -> str:
 
 @dataclasses.dataclass
 class Program:
-    """One bucket's program. `jitted` takes the true sizes and then the padded leaves."""
+    """One bucket's program. `jitted` takes the true sizes, the values of `floats`, and the padded leaves."""
 
     buckets: Mapping[str, int]
+    floats: Sequence[ir.Var]
     symbolic: ir.Jaxpr
     erased: ir.Jaxpr
     jitted: Any
     donated: frozenset[int]
     is_compiled: bool = False
 
+    @property
+    def scalar_count(self) -> int:
+        return len(self.buckets) + len(self.floats)
+
     def lower(self, leaves: Sequence[Any]) -> Any:
         def like(aval: Any, leaf: Any = None) -> Any:
             sharding = getattr(leaf, "sharding", None) if getattr(leaf, "committed", True) else None
             return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
 
-        avals, count = self.erased.in_avals, len(self.buckets)
+        avals, count = self.erased.in_avals, self.scalar_count
         return self.jitted.lower(*map(like, avals[:count]), *map(like, avals[count:], leaves))
 
     @functools.cached_property
@@ -56,7 +61,7 @@ class Launch:
     """How arguments of one size enter a program."""
 
     program: Program
-    sizes: Sequence[Any]
+    scalars: Sequence[Any]
     pads: Resizes
 
     def __call__(self, leaves: Sequence[Any]) -> list[Any]:
@@ -64,7 +69,7 @@ class Launch:
         for leaf, shapes in self.pads.items():
             padded[leaf] = transfer.resize(leaves[leaf], *shapes, may_stay_on_host=leaf not in donated)
         with jax.transfer_guard_host_to_device("allow"):
-            results = self.program.jitted(*self.sizes, *padded)
+            results = self.program.jitted(*self.scalars, *padded)
         for leaf in donated & self.pads.keys():
             # Donating the padded copy stands for donating the argument.
             if isinstance(leaves[leaf], jax.Array) and padded[leaf] is not leaves[leaf] and padded[leaf].is_deleted():
@@ -81,7 +86,7 @@ class Launch:
     def head_start(self, leaves: Sequence[Any]) -> Iterator[list[Any] | None]:
         """Let XLA work while Python confirms the size. Gives the results, if it is safe to compute them already."""
         if self.program.is_compiled:
-            yield self(leaves) if self.program.is_harmless else None
+            yield self(leaves) if self.program.is_harmless and not self.program.floats else None
             return
         lowered, settings = self.program.lower(leaves), ir.trace_settings()
         with concurrent.futures.ThreadPoolExecutor(1) as pool:

@@ -90,6 +90,8 @@ def _parse(spec: str, name: str) -> list[Expression]:
         nodes = tree.elts if isinstance(tree, (ast.Tuple, ast.List)) else [tree]
         placeholders = {"...": _REST, "None": _SAME}
         dims = [placeholders.get(ast.unparse(node)) or expressions.from_tree(node) for node in nodes]
+        if any(not dim.names and dim.at({}) < 0 for dim in dims):
+            raise ValueError("a size that changes needs a name, not a negative number")
         if dims.count(_REST) > 1:
             raise ValueError("only one '...' is allowed")
     except ValueError as error:

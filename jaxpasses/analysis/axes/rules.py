@@ -197,6 +197,13 @@ def _matrices(eqn: ir.Eqn, **_: Any) -> Labelling:
     return _leading(eqn, _rank(eqn.invars[0]) - 2)
 
 
+def _triangular_solve(eqn: ir.Eqn, left_side: bool, **_: Any) -> Labelling:
+    """Each right-hand side is solved by itself."""
+    rank = _rank(eqn.invars[0])
+    sides = _all_but(rank, [rank - 2 if left_side else rank - 1])
+    return [_all_but(rank, [rank - 2, rank - 1]), sides], [sides]
+
+
 _RULES: dict[str, Callable[..., Labelling]] = {
     **dict.fromkeys([*families.ELEMENTWISE, "threefry2x32", "random_fold_in", "random_clone"], _elementwise),
     **dict.fromkeys(["slice", "dynamic_slice", "tile"], _resizing),
@@ -225,5 +232,6 @@ _RULES: dict[str, Callable[..., Labelling]] = {
     "squeeze": lambda eqn, dimensions: _dropping(eqn, dimensions, reduced=False),
     "stack": _stack,
     "transpose": _transpose,
+    "triangular_solve": _triangular_solve,
     "unstack": lambda eqn, axis: _dropping(eqn, [axis], reduced=False),
 }

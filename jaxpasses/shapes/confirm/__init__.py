@@ -5,6 +5,7 @@ spells one operation in several ways, depending on whether sizes are symbolic or
 normal form first. Whatever that form leaves apart counts as different.
 """
 
-from jaxpasses.shapes.confirm.numbering import compare
+from jaxpasses.shapes.confirm.constants import floats_from_sizes
+from jaxpasses.shapes.confirm.numbering import Comparison, compare
 
-__all__ = ["compare"]
+__all__ = ["Comparison", "compare", "floats_from_sizes"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import math
@@ -11,6 +12,8 @@ from typing import Any
 
 import jax
 import numpy as np
+
+from jaxpasses import ir
 
 
 def _divide(a: np.ndarray, b: np.ndarray) -> Any:
@@ -48,6 +51,26 @@ _FOLDS: dict[str, Callable[..., Any]] = {
 }
 
 
+def floats_from_sizes(jaxpr: ir.Jaxpr) -> list[ir.Var]:
+    """The results of float arithmetic on sizes, such as `n / 7`.
+
+    At a true size Python computes them, in doubles. XLA would round them otherwise, which a `ceil` turns into
+    another integer, so the padded program is given Python's values.
+    """
+    derived: set[ir.Var] = set()
+    found = []
+    for eqn in ir.walk(jaxpr):
+        name, operands = eqn.primitive.name, list(ir.variables(eqn.invars))
+        is_arithmetic = name in _UFUNCS or name in ("convert_element_type", "integer_pow")
+        if name == "dim_as_value" or (is_arithmetic and operands and derived.issuperset(operands)):
+            (result,) = eqn.outvars
+            if not ir.shape(result) and not ir.has_dtype(result, np.complexfloating):
+                derived.add(result)
+                is_float = all(ir.has_dtype(atom, np.floating) for atom in (result, *eqn.invars))
+                found += [result] * (is_float and not ir.varying_axes(result))
+    return list(dict.fromkeys(found))
+
+
 def is_small(shape: Sequence[int]) -> bool:
     """Scalars and vectors of indices are computed. A matrix, such as a causal mask, is cheaper to compare as code."""
     return math.prod(shape) <= 8 * max(shape, default=1)
@@ -70,28 +93,27 @@ class Pool:
     """Gives equal constants one number."""
 
     def __init__(self) -> None:
-        self._scalars: dict[bytes, bytes] = {}
+        self._scalars: dict[Any, set[float]] = collections.defaultdict(set)
         self._others: list[Any] = []
 
     def key(self, value: Any) -> Hashable:
         if isinstance(value, np.ndarray) and value.size == 1:
-            return value.dtype, self._scalar(value.reshape(()))
+            return value.dtype, value.tobytes()
         for number, other in enumerate(self._others):
             if _same_array(value, other):
                 return number
         self._others.append(value)
         return len(self._others) - 1
 
-    def _scalar(self, value: np.ndarray) -> bytes:
-        """Python computes `0.1 * n` in doubles, and a program on a traced size in its own precision."""
-        bits = value.tobytes()
-        if value.dtype.kind != "f" or value.itemsize < 4 or not math.isfinite(value) or float(value).is_integer():
-            return bits
-        if bits not in self._scalars:
-            step = np.spacing(value)
-            for near in (value, value + step, value - step, value + 2 * step, value - 2 * step):
-                self._scalars.setdefault(near.tobytes(), bits)
-        return self._scalars[bits]
+    def note(self, value: np.ndarray) -> None:
+        if not value.ndim and value.dtype.kind not in "biuc" and math.isfinite(value):
+            self._scalars[value.dtype].add(float(value))
+
+    def nearest(self, value: np.ndarray) -> np.ndarray:
+        """The noted scalar that `value` is a rounding of, or else `value`."""
+        found = min(self._scalars[value.dtype], key=lambda other: abs(other - float(value)), default=math.nan)
+        rounding = max(2 * float(jax.numpy.finfo(value.dtype).eps), 1e-5)
+        return np.asarray(found, value.dtype) if math.isclose(found, value, rel_tol=rounding, abs_tol=1e-6) else value
 
 
 def _same_array(a: Any, b: Any) -> bool:

@@ -25,21 +25,36 @@ _PICKING = frozenset({"broadcast_in_dim", "rev", "slice", "transpose"})
 _CALLS = frozenset({"closed_call", "custom_jvp_call", "custom_vjp_call", "eval_jaxpr", "jit", "remat2"})
 
 
-def compare(symbolic: ir.Jaxpr, sizes: Mapping[str, int], concrete: ir.Jaxpr) -> tuple[bool, ir.Eqn | None]:
-    """Whether both programs compute the same elements at `sizes`. If not, also an equation that one of them lacks."""
+class Comparison(NamedTuple):
+    """Whether two programs compute the same elements.
+
+    Attributes:
+        floats: The values of `floats_from_sizes` with which they do.
+        difference: If they do not, an equation that one of them lacks.
+    """
+
+    same: bool
+    floats: Sequence[np.ndarray] = ()
+    difference: ir.Eqn | None = None
+
+
+def compare(symbolic: ir.Jaxpr, sizes: Mapping[str, int], concrete: ir.Jaxpr, floats: Sequence[ir.Var]) -> Comparison:
     table = _Table()
-    expected = _Program(table, sizes).outcome(symbolic)
-    shared = len(table.origins)
-    found = _Program(table, {}).outcome(concrete)
+    found = _Program(table, {}, ()).outcome(concrete)
+    own = len(table.origins)
+    program = _Program(table, sizes, floats)
+    expected = program.outcome(symbolic)
     if found == expected:
-        return True, None
-    differing = [(a, b) for a, b in zip(found, expected) if a != b]
-    for number in [*(a.base for a, _ in differing), *(b.base for _, b in differing)]:
-        while earlier := [operand for operand in table.origins[number].operands if operand >= shared]:
-            number = earlier[0]
-        if eqn := table.origins[number].eqn:
-            return False, eqn
-    return False, None
+        return Comparison(True, [program.floats[var] for var in floats])
+    # What the true size does and no other does is the best clue, and then the reverse.
+    for view in (view for pair in zip(found, expected) if pair[0] != pair[1] for view in pair):
+        number = view.base
+        if number >= own or number not in program.met:
+            while earlier := [n for n in table.origins[number].operands if n >= own or n not in program.met]:
+                number = earlier[0]
+            if eqn := table.origins[number].eqn:
+                return Comparison(False, difference=eqn)
+    return Comparison(False)
 
 
 class _Origin(NamedTuple):
@@ -57,8 +72,10 @@ class _Table:
 class _Program:
     """Numbers one program. Bodies are numbered with their operands put in, so their order does not matter."""
 
-    def __init__(self, table: _Table, sizes: Mapping[str, int]) -> None:
+    def __init__(self, table: _Table, sizes: Mapping[str, int], floats: Sequence[ir.Var]) -> None:
         self._table, self._sizes = table, sizes
+        self.floats: dict[ir.Var, Any] = dict.fromkeys(floats)
+        self.met: set[int] = set()
         self._dims: dict[int, int] = {}
         self._shapes: dict[int, tuple[int, ...]] = {}
         self._eqn: ir.Eqn | None = None
@@ -73,6 +90,7 @@ class _Program:
         number = self._table.numbers.setdefault((key, *operands), len(self._table.origins))
         if number == len(self._table.origins):
             self._table.origins.append(_Origin(self._eqn, [operand.base for operand in operands]))
+        self.met.add(number)
         return View.whole(number, count)
 
     def _static(self, value: Any) -> Any:
@@ -120,7 +138,10 @@ class _Program:
         values.update({var: self._constant(value, var) for var, value in ir.constants(jaxpr).items()})
 
         def read(atom: ir.Atom) -> Value:
-            return values[atom] if isinstance(atom, ir.Var) else self._constant(atom.val, atom)
+            value = values[atom] if isinstance(atom, ir.Var) else self._constant(atom.val, atom)
+            if not self._sizes and isinstance(value, np.ndarray):
+                self._table.pool.note(value)
+            return value
 
         caller = self._eqn
         # JAX's own functions are traced once for all callers, so only the call knows the user's line.
@@ -128,11 +149,15 @@ class _Program:
         for eqn in jaxpr.eqns:
             self._eqn = caller if in_jax else eqn
             values.update(zip(eqn.outvars, self._apply(eqn, list(map(read, eqn.invars))), strict=True))
+            if self.floats and (var := next(iter(eqn.outvars), None)) in self.floats:
+                self.floats[var] = values[var] = self._table.pool.nearest(np.asarray(values[var]))
         self._eqn = caller
         return list(map(read, jaxpr.outvars))
 
     def _apply(self, eqn: ir.Eqn, operands: list[Value]) -> Sequence[Value]:
         name = eqn.primitive.name
+        if name == "custom_linear_solve" and (solver := ir.plain_body(eqn)):
+            return self._inline(solver, operands)
         if name in _CALLS:
             return self._inline(ir.bodies(eqn)[0].jaxpr, operands)
         if name == "optimized":
@@ -141,6 +166,8 @@ class _Program:
             return self._loop(eqn, operands)
         params = {key: self._static(value) for key, value in eqn.params.items()}
         shapes = [self._shape(atom) for atom in (*eqn.invars, *eqn.outvars)]
+        if len(eqn.outvars) == 1 and 0 in shapes[-1] and effects.is_pure(eqn):
+            return [self._new(("empty", ir.dtype(eqn.outvars[0])), 0)]
         if len(eqn.outvars) == 1 and all(map(math.prod, shapes[:1] + shapes[-1:])):
             result = self._in_normal_form(eqn, operands, params, shapes)
             if result is not None:

@@ -17,7 +17,7 @@ def _on_true_shapes(eqn: ir.Eqn, sizes: Sizes, callback: Callable[..., Any]) -> 
     """Wrap `callback` to take the sizes, and then padded arrays."""
     if eqn.params.get("partitioned") or any(ir.has_dtype(atom, jax.dtypes.extended) for atom in eqn.invars):
         raise NoExactRule.of(eqn, "of shards or keys")
-    names, padded = list(sizes.scalars), [sizes.shape(var) for var in eqn.outvars]
+    names, padded = list(sizes.buckets), [sizes.shape(var) for var in eqn.outvars]
     given, returned = ([list(map(expressions.of, ir.shape(a))) for a in side] for side in (eqn.invars, eqn.outvars))
 
     def wrapped(*args: Any) -> list[Any]:
@@ -40,12 +40,12 @@ def _callback(eqn: ir.Eqn, sizes: Sizes, operands: list[Any]) -> list[Any]:
     changed = {"callback": _on_true_shapes(eqn, sizes, eqn.params["callback"])}
     if "result_avals" in eqn.params:
         changed["result_avals"] = tuple(map(sizes.aval, eqn.outvars))  # type: ignore[assignment]
-    return ir.bind(eqn, [*sizes.scalars.values(), *operands], **changed)
+    return ir.bind(eqn, [*map(sizes.scalars.get, sizes.buckets), *operands], **changed)
 
 
 def _print(eqn: ir.Eqn, sizes: Sizes, operands: list[Any]) -> list[Any]:
     show = _on_true_shapes(eqn, sizes, lambda *args: eqn.primitive.impl(*args, **eqn.params))
-    jax.debug.callback(show, *sizes.scalars.values(), *operands, ordered=eqn.params["ordered"])
+    jax.debug.callback(show, *map(sizes.scalars.get, sizes.buckets), *operands, ordered=eqn.params["ordered"])
     return []
 
 

@@ -90,9 +90,12 @@ def _pool_gradient(eqn: ir.Eqn, sizes: Sizes, operands: list[Any]) -> list[Any]:
 def _convolution(eqn: ir.Eqn, sizes: Sizes, operands: list[Any]) -> list[Any]:
     (image, kernel), (dims, kernel_dims), params = operands, map(ir.shape, eqn.invars), eqn.params
     (batch, features, *spatial), (outputs, inputs, *taps), (_, _, *moves) = params["dimension_numbers"]
-    for count, grouped in (("feature_group_count", dims[features]), ("batch_group_count", dims[batch])):
-        if params[count] != 1 and any(map(is_dynamic, (params[count], grouped, kernel_dims[outputs]))):
-            raise NoExactRule.of(eqn, "with groups along a dynamic axis")
+    counts = {}
+    for key, grouped in (("feature_group_count", dims[features]), ("batch_group_count", dims[batch])):
+        # Groups lie one after another, so there may be more of them, but none may grow.
+        counts[key] = sizes.padded(params[key])
+        if params[key] != 1 and any(is_dynamic(size // params[key]) for size in (grouped, kernel_dims[outputs])):
+            raise NoExactRule.of(eqn, "with a dynamic axis within its groups")
 
     steps, widths = [ir.shape(eqn.outvars[0])[axis] for axis in moves], [kernel_dims[axis] for axis in taps]
     columns = [params[key] for key in ("window_strides", "padding", "lhs_dilation", "rhs_dilation")]
@@ -103,7 +106,7 @@ def _convolution(eqn: ir.Eqn, sizes: Sizes, operands: list[Any]) -> list[Any]:
     padding, dilation = _without_padding(slides, dynamic)
 
     def convolve(image: Any, kernel: Any) -> Any:
-        return ir.bind(eqn, [image, kernel], padding=padding, lhs_dilation=dilation)[0]
+        return ir.bind(eqn, [image, kernel], padding=padding, lhs_dilation=dilation, **counts)[0]
 
     if not any(map(is_dynamic, widths)) or not ir.has_dtype(eqn.invars[0], jnp.inexact):
         return [convolve(image, kernel)]

@@ -1,6 +1,8 @@
-"""Whether new indexing or reductions could make XLA add communication."""
+"""How many devices a program runs on, and whether new indexing or reductions could make XLA add communication."""
 
 from __future__ import annotations
+
+from typing import Any
 
 import jax
 
@@ -24,3 +26,11 @@ def is_partly_manual(eqn: ir.Eqn) -> bool:
     """In such a shard_map XLA adds collectives of its own, which every device must reach."""
     mesh = _mesh(eqn)
     return bool(mesh.manual_axes) and any(mesh.shape[a] > 1 for a in mesh.axis_names if a not in mesh.manual_axes)
+
+
+def device_count(jaxpr: ir.Jaxpr, arguments: Any) -> int:
+    """How many devices the function would run on, as far as can be told without lowering it."""
+    shardings = [getattr(leaf, "sharding", leaf) for leaf in jax.tree.leaves(arguments)]
+    counts = [sharding.num_devices for sharding in shardings if isinstance(sharding, jax.sharding.Sharding)]
+    meshes = [eqn.params.get("mesh") or getattr(eqn.params.get("sharding"), "mesh", None) for eqn in ir.walk(jaxpr)]
+    return max(1, *counts, *(getattr(mesh, "size", 1) for mesh in [*meshes, jax.sharding.get_abstract_mesh()]))

@@ -1,0 +1,34 @@
+"""Let one pass reuse what the last one found out about a jaxpr that it left alone."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from jaxpasses import ir
+
+T = TypeVar("T")
+
+_KNOWN: contextvars.ContextVar[Any] = contextvars.ContextVar("known", default=None)
+
+
+@contextlib.contextmanager
+def remembering() -> Iterator[None]:
+    """Analyses fill in lazily. They last for one pipeline, so that no other thread or program affects its result."""
+    token = _KNOWN.set(weakref.WeakKeyDictionary())
+    try:
+        yield
+    finally:
+        _KNOWN.reset(token)
+
+
+def recall(jaxpr: ir.Jaxpr, key: Any, analyse: Callable[[], T]) -> T:
+    if (known := _KNOWN.get()) is None:
+        return analyse()
+    analyses = known.setdefault(jaxpr, {})
+    if key not in analyses:
+        analyses[key] = analyse()
+    return analyses[key]

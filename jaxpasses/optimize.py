@@ -8,7 +8,7 @@ import inspect
 import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, overload
+from typing import Any, ClassVar, Concatenate, Literal, ParamSpec, Protocol, Self, TypeVar, overload
 
 import jax
 
@@ -18,27 +18,67 @@ from jaxpasses.pipeline import Pass, Pipeline
 
 _OWN_OPTIONS = ["passes", "strict", "verify", "dynamic", "constraints", "buckets"]
 _JIT_OPTIONS = [name for name in inspect.signature(jax.jit).parameters if name != "fun"]
+_OPTIONS: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
 
-Dynamic = bool | str | Mapping[Any, Any] | Sequence[Any] | None
+Specs = Literal[True] | str | Mapping[Any, Any] | Sequence[Any]
 Buckets = Mapping[str, Iterable[int]] | Iterable[int] | None
+
+P = ParamSpec("P")
+R = TypeVar("R")
+R_co = TypeVar("R_co", covariant=True)
+Q = ParamSpec("Q")
+
+
+class Optimized(Protocol[P, R_co]):
+    """For type checkers: a jitted function with the signature of the one that it wraps."""
+
+    __name__: str
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
+
+    def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered: ...
+
+    def trace(self, *args: Any, **kwargs: Any) -> jax.stages.Traced: ...
+
+    def eval_shape(self, *args: Any, **kwargs: Any) -> Any: ...
+
+    def clear_cache(self) -> None: ...
+
+    @overload
+    def __get__(self, instance: None, owner: Any = None, /) -> Self: ...
+
+    @overload
+    def __get__(self: Callable[Concatenate[Any, Q], R], instance: Any, owner: Any = None, /) -> Callable[Q, R]: ...
+
+
+class OptimizedDynamic(Optimized[P, R_co], Protocol):
+    def precompile(self, *args: Any, **kwargs: Any) -> list[dict[str, int]]: ...
+
+
+@overload
+def optimize(fun: Callable[P, R], /, *, dynamic: Specs, **options: Any) -> OptimizedDynamic[P, R]: ...
 
 
 @overload
 def optimize(
-    fun: Callable[..., Any],
+    fun: Callable[P, R],
     /,
     *,
     passes: Iterable[Pass] | None = None,
     strict: bool = False,
     verify: bool = False,
-    **jit_options: Any,
-) -> jax.stages.Wrapped: ...
+    **options: Any,
+) -> Optimized[P, R]: ...
+
+
+@overload
+def optimize(*, dynamic: Specs, **options: Any) -> Callable[[Callable[P, R]], OptimizedDynamic[P, R]]: ...
 
 
 @overload
 def optimize(
-    *, passes: Iterable[Pass] | None = None, strict: bool = False, verify: bool = False, **jit_options: Any
-) -> Callable[[Callable[..., Any]], jax.stages.Wrapped]: ...
+    *, passes: Iterable[Pass] | None = None, strict: bool = False, verify: bool = False, **options: Any
+) -> Callable[[Callable[P, R]], Optimized[P, R]]: ...
 
 
 def optimize(
@@ -46,7 +86,7 @@ def optimize(
     passes: Iterable[Pass] | None = None,
     strict: bool = False,
     verify: bool = False,
-    dynamic: Dynamic = None,
+    dynamic: Specs | bool | None = None,
     constraints: Iterable[str] | None = None,
     buckets: Buckets = None,
     **jit_options: Any,
@@ -89,14 +129,22 @@ def optimize(
                 plain.precompile = lambda *args, **kwargs: []
             return plain
         deferred = _Deferred.of(fun, pipeline, jit_options)
-        jitted = jax.jit(deferred, **jit_options)
+        jitted: Any = jax.jit(deferred, **jit_options)
         # This also keeps `fun` alive.
         functools.update_wrapper(jitted, fun, updated=["__dict__"] if inspect.isfunction(fun) else [])
-        if is_static:
-            return jitted
-        return DynamicFunction(fun, jitted, deferred.pipeline, jit_options, (dynamic, constraints, buckets))
+        if not is_static:
+            jitted = DynamicFunction(fun, jitted, deferred.pipeline, jit_options, (dynamic, constraints, buckets))
+        own = pipeline.passes, strict, verify, dynamic, constraints, buckets
+        _OPTIONS[jitted] = dict(zip(_OWN_OPTIONS, own)) | jit_options
+        return jitted
 
     return decorate(*fun) if fun else decorate
+
+
+def unwrap(fun: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """The function and the options that were given to `optimize`. Any other function has no options."""
+    is_optimized = isinstance(fun, jax.stages.Wrapped) and fun in _OPTIONS
+    return (fun.__wrapped__, dict(_OPTIONS[fun])) if is_optimized else (fun, {})
 
 
 class _Deferred:

@@ -50,6 +50,11 @@ class Pipeline:
                 raise TypeError(f"{name} must be True or False, not {flag!r}")
         return cls(_check_passes(passes.DEFAULT if chosen is None else chosen), bool(strict), bool(verify), origin)
 
+    @property
+    def required(self) -> tuple[Pass, ...]:
+        """The passes that may change what the program means."""
+        return tuple(itertools.filterfalse(_only_speeds_up, self.passes))
+
     def has_options_of(self, other: Pipeline) -> bool:
         return (self.passes, self.strict, self.verify) == (other.passes, other.strict, other.verify)
 
@@ -65,7 +70,7 @@ class Pipeline:
     def for_interpreter(self, jaxpr: ir.Jaxpr) -> ir.Jaxpr:
         """Under an outer derivative a branch may cost time, so only passes that change meaning run."""
         context = Context(strict=self.strict)
-        for one in itertools.filterfalse(_only_speeds_up, self.passes):
+        for one in self.required:
             jaxpr = self._apply(one, jaxpr, context)
         return jaxpr
 

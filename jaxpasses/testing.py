@@ -37,9 +37,11 @@ def assert_equivalent(
     """
     pipeline = Pipeline.create(passes, strict, verify=True, origin=repr(fun))
     plain = jax.jit(fun)
-    want, tree = jax.tree.flatten_with_path(plain(*args, **kwargs))
-    optimized = ir.deferring(plain, pipeline)
-    got, got_tree = jax.tree.flatten(jax.jit(optimized)(*args, **kwargs))
+    _assert_same(jax.jit(ir.deferring(plain, pipeline))(*args, **kwargs), plain(*args, **kwargs), rtol, atol)
+
+
+def _assert_same(results: Any, under_jit: Any, rtol: float | None = None, atol: float | None = None) -> None:
+    (got, got_tree), (want, tree) = jax.tree.flatten(results), jax.tree.flatten_with_path(under_jit)
     if got_tree != tree:  # type: ignore[operator]
         raise AssertionError(f"the results have the structure {got_tree}, but under jit {tree}")
     for (path, expected), actual in zip(want, got):

@@ -47,6 +47,19 @@ def has_undeclared_effect(eqn: ir.Eqn) -> bool:
     return bool(_traits(eqn) & _UNDECLARED)
 
 
+def first_visible(jaxpr: ir.Jaxpr) -> ir.Eqn | None:
+    """An equation that shows outside the program how often it ran: a print, an I/O callback, a write to a ref."""
+    outside = {var for var in (*jaxpr.invars, *jaxpr.constvars) if ir.is_ref(var)}
+    for eqn in jaxpr.eqns:
+        if any(not only_reads(eqn, ref) for ref in outside.intersection(ir.variables(eqn.invars))):
+            return eqn
+    for eqn in ir.walk(jaxpr):
+        others = [one for one in eqn.effects if not _concerns_refs(one) and type(one).__name__ != "NamedAxisEffect"]
+        if others and not any(inner.effects for inner in ir.nested_jaxprs(eqn)):
+            return eqn
+    return None
+
+
 def only_reads(eqn: ir.Eqn, ref: ir.Var) -> bool:
     kinds = {type(effect).__name__ for effect in eqn.effects if getattr(effect, "input", None) is ref}
     return kinds == {"ReadEffect"} or (not kinds and bool(ir.bodies(eqn)))

@@ -1,0 +1,179 @@
+"""Choose passes and their options by timing them on the user's own arguments."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import numbers
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from jaxpasses import ir, passes, testing
+from jaxpasses.analysis import cost, effects
+from jaxpasses.explain import explain
+from jaxpasses.optimize import optimize, unwrap
+from jaxpasses.pipeline import Pass, Pipeline, name_of
+from jaxpasses.shapes.calls import Parameters
+
+# A candidate must win by this much, or noise would choose.
+_MARGIN = 1.03
+_SECONDS_PER_RACE = 1.0
+
+_ALTERNATIVES: dict[type, list[dict[str, Any]]] = {
+    passes.CompactLanes: [{"chunk": 4}, {"chunk": 16}, {"chunk": 64}, {"max_share": 1.0}, {"min_gain": 1.0}],
+    passes.FoldTransposes: [{"max_rows": 16}],
+    passes.FunctionalizeConds: [{"min_gain": 32.0}, {"min_gain": 0.5}],
+    passes.TransposeKVCache: [{"order": "bhsd"}, {"order": "bhds"}],
+    passes.WindowAttention: [{"windows": [16 << i for i in range(10)]}, {"windows": [64, 256, 1024, 4096]}],
+}
+
+
+class Passes(tuple[Pass, ...]):
+    """Passes that print as the code that makes them, given `from jaxpasses import passes`."""
+
+    def __repr__(self) -> str:
+        return f"[{', '.join(map(_as_code, self))}]"
+
+
+def _as_code(one: Any) -> str:
+    if getattr(passes, type(one).__name__, None) is not type(one):
+        return name_of(one)
+    changed = {f.name: value for f in dataclasses.fields(one) if (value := getattr(one, f.name)) != f.default}
+    options = (f"{key}={name_of(value) if callable(value) else repr(value)}" for key, value in changed.items())
+    return f"passes.{type(one).__name__}({', '.join(options)})"
+
+
+def tune(fun: Callable[..., Any], budget: float = 60, **options: Any) -> Callable[..., Passes]:
+    """Make a function that takes the arguments of `fun` and returns the fastest passes for them.
+
+    Each candidate is compiled, checked against jit's results, and timed beside the best so far. Progress goes
+    to standard error. No passes at all, which is plain jit, is among the candidates.
+
+    Args:
+        fun: A function without effects. An optimized one keeps its options, and its passes are the start.
+        budget: The seconds to spend. jit and the starting passes are timed however long that takes.
+        **options: Any keyword of `optimize`. Donated arguments are copied for each run.
+    """
+    if not callable(fun):
+        raise TypeError(f"tune() needs a function, not {fun!r}")
+    if isinstance(budget, bool) or not isinstance(budget, numbers.Real) or not budget > 0:
+        raise ValueError(f"budget must be a positive number of seconds, not {budget!r}")
+
+    def tuned(*args: Any, **kwargs: Any) -> Passes:
+        function = fun
+        if inspect.ismethod(fun) and isinstance(fun.__func__, jax.stages.Wrapped):
+            function, args = fun.__func__, (fun.__self__, *args)
+        plain, own = unwrap(function)
+        return _Search(plain, own | options, args, kwargs, time.perf_counter() + budget).run()
+
+    return tuned
+
+
+class _Search:
+    """Changes one choice at a time, and keeps each change that is faster."""
+
+    def __init__(
+        self, fun: Callable[..., Any], options: dict[str, Any], args: Any, kwargs: Mapping[str, Any], deadline: float
+    ) -> None:
+        self._start = Pipeline.create(options.pop("passes", None), strict=False, verify=False)
+        self._fun, self._options, self._args, self._kwargs, self._deadline = fun, options, args, kwargs, deadline
+        self._programs: set[int] = set()
+        self._best, self._best_passes = self._compile(self._start.required), self._start.required
+        _refuse_effects(ir.open_deferred_call(self._best.trace(*args, **kwargs).jaxpr)[0])
+        self._call = Parameters(fun, options).split(args, kwargs)
+
+    def run(self) -> Passes:
+        self._is_new(self._best)
+        self._expected, _ = self._time(self._best)
+        _say(f"jax.jit takes {cost.format_seconds(self._time(self._best)[1])}")
+        # Where they are as fast, the starting passes win: other arguments may give them more to skip.
+        longest = self._try("the starting passes", self._start.passes, margin=1 / _MARGIN)
+        for label, index, replacement in self._changes():
+            if time.perf_counter() + longest > self._deadline:
+                _say("the budget is spent")
+                break
+            # Until something beats jit, changes are made to the starting passes.
+            chosen = list(
+                self._best_passes if len(self._best_passes) == len(self._start.passes) else self._start.passes
+            )
+            chosen[index] = replacement
+            longest = max(longest, self._try(label, chosen, margin=_MARGIN))
+        best = Passes(one for one in self._best_passes if one is not None)
+        _say(f"the fastest is passes={best!r}")
+        return best
+
+    def _changes(self) -> Iterator[tuple[str, int, Any]]:
+        """First for the passes that had something to say about this function, then for the others."""
+        remarks = explain(self._compile(self._start.passes))(*self._args, **self._kwargs).remarks
+        remarked, applied = {r.pass_name for r in remarks}, {r.pass_name for r in remarks if r.applied}
+        optional = [(i, one) for i, one in enumerate(self._start.passes) if one not in self._start.required]
+        for index, one in optional:
+            if name_of(one) in applied - {"Simplify"}:
+                yield f"without {name_of(one)}", index, None
+        for index, one in sorted(optional, key=lambda pair: name_of(pair[1]) not in remarked):
+            for change in _ALTERNATIVES.get(type(one), ()):
+                changed = dataclasses.replace(one, **change)  # type: ignore[type-var]
+                yield _as_code(changed).removeprefix("passes."), index, changed
+
+    def _compile(self, chosen: Sequence[Any]) -> Any:
+        return optimize(self._fun, passes=[one for one in chosen if one is not None], **self._options)
+
+    def _is_new(self, candidate: Any) -> bool:
+        program = hash(candidate.lower(*self._args, **self._kwargs).as_text())
+        is_new = program not in self._programs
+        self._programs.add(program)
+        return is_new
+
+    def _try(self, label: str, chosen: Sequence[Any], margin: float) -> float:
+        """Returns the time that trying took."""
+        start, candidate = time.perf_counter(), self._compile(chosen)
+        if (self._speed_up(label, candidate) if self._is_new(candidate) else 1.0) > margin:
+            self._best, self._best_passes = candidate, tuple(chosen)
+        return time.perf_counter() - start
+
+    def _speed_up(self, label: str, candidate: Any) -> float:
+        try:
+            testing._assert_same(self._time(candidate)[0], self._expected)
+        except AssertionError as error:
+            _say(f"{label}: rejected, because {' '.join(str(error).split())[:200]}")
+            return 0.0
+        seconds, speed_up = self._race(candidate)
+        _say(f"{label}: {cost.format_seconds(seconds)}, {speed_up:.2f}x the speed of the best so far")
+        return speed_up
+
+    def _race(self, candidate: Any) -> tuple[float, float]:
+        """The two take turns, so that a slow moment hits both."""
+        rounds: list[tuple[float, float]] = []
+        end = time.perf_counter() + min(_SECONDS_PER_RACE, (self._deadline - time.perf_counter()) / 8)
+        while not rounds or time.perf_counter() < (end if len(rounds) >= 3 else self._deadline):
+            rounds.append((self._time(candidate)[1], self._time(self._best)[1]))
+        return statistics.median(own for own, _ in rounds), statistics.median(best / own for own, best in rounds)
+
+    def _time(self, candidate: Any) -> tuple[Any, float]:
+        call = self._call
+        leaves = [
+            leaf.copy() if place in call.parameters.donated and isinstance(leaf, jax.Array) else leaf
+            for leaf, place in zip(call.leaves, call.form.leaf_places())
+        ]
+        jax.block_until_ready(leaves)
+        start = time.perf_counter()
+        results = jax.block_until_ready(call.form.apply(candidate, leaves))
+        return results, time.perf_counter() - start
+
+
+def _refuse_effects(jaxpr: ir.Jaxpr) -> None:
+    eqn = effects.first_visible(jaxpr)
+    if eqn is not None:
+        raise ValueError(
+            f"tune() runs the function many times, and would repeat the effect of {eqn.primitive.name} at"
+            f" {ir.source(eqn)}. Tune a version without it."
+        )
+
+
+def _say(message: str) -> None:
+    print(f"tune: {message}", file=sys.stderr, flush=True)

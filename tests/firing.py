@@ -1,0 +1,71 @@
+"""For each pass, a program on which it fires. Every argument with axes has eight rows or a multiple."""
+
+import decoders
+import jax
+import jax.numpy as jnp
+import numpy as np
+from helpers import normal
+from jax import lax
+
+from jaxpasses import passes
+
+
+def dear(x):
+    weight = jnp.cos(jnp.arange(x.shape[1] ** 2, dtype=x.dtype)).reshape(x.shape[1], -1) / x.shape[1]
+    return jnp.tanh(jnp.tanh(x @ weight) @ weight)
+
+
+def decided(level, x):
+    return lax.cond(level > 3, lambda: jnp.where(level > 1, x + 1, dear(x)), lambda: x)
+
+
+def on_a_scalar(level, x):
+    return jnp.where(level > 3, dear(x), x)
+
+
+def two_conds(level, x):
+    return lax.cond(level > 3, dear, jnp.abs, lax.cond(level > 3, jnp.sin, dear, x) + 1)
+
+
+def vmapped_cond(level, x):
+    weight = jnp.ones((x.shape[1], x.shape[1])) / level / x.shape[1]
+    return jax.vmap(lambda row: lax.cond(row[0] > level / 5, lambda: jnp.tanh(row @ weight), lambda: row))(x)
+
+
+def per_lane(level, x):
+    return jnp.where(x[:, :1] > level / 5, dear(x), x)
+
+
+def selected_write(level, x):
+    return jnp.where(x[:, :1] > 0, x.at[:, level].set(7), x)
+
+
+def restacked(level, x):
+    return lax.fori_loop(0, level, lambda _, s: jnp.stack([s[1] + 1, s[0] / 2]), jnp.stack([x, -x]))[0]
+
+
+def transposed(level, x):
+    return jnp.einsum("bi,bij->bj", x, (x[:, :, None] * x[:, None, :4] + level).swapaxes(1, 2).transpose(0, 2, 1))
+
+
+def decoder(level, x):
+    tokens = jnp.sin(x.reshape(len(x), 1, -1, 8) * jnp.arange(4.0)[:, None, None] * level).swapaxes(0, 1)
+    zeros = jnp.zeros_like(tokens[0])[:, None].repeat(decoders.LENGTH, 1)
+    return decoders.generate(tokens, caches=[zeros, zeros])[1].swapaxes(0, 1).reshape(len(x), -1)
+
+
+ARGS = np.int32(4), normal(0, 32, 16)
+PROGRAMS = {
+    "Simplify": (passes.Simplify(), on_a_scalar),
+    "ShareOperands": (passes.ShareOperands(), vmapped_cond),
+    "PruneSwitches": (passes.PruneSwitches(), decided),
+    "FunctionalizeConds": (passes.FunctionalizeConds(min_gain=0), on_a_scalar),
+    "MergeConds": (passes.MergeConds(), two_conds),
+    "SplitStackedCarries": (passes.SplitStackedCarries(min_gain=0), restacked),
+    "FoldTransposes": (passes.FoldTransposes(max_rows=1), transposed),
+    "WindowAttention": (passes.WindowAttention(windows=[8]), decoder),
+    "CompactLanes": (passes.CompactLanes(chunk=2, max_share=0.5, min_gain=0), per_lane),
+    "NarrowSelects": (passes.NarrowSelects(min_gain=0), selected_write),
+    "TransposeKVCache": (passes.TransposeKVCache(order="bhsd"), decoder),
+    "OutlineSubgraphs": (passes.OutlineSubgraphs(lambda eqn: eqn.primitive.name != "tanh"), on_a_scalar),
+}

@@ -1,0 +1,105 @@
+"""What `optimize` itself takes: work, stack, memory and compilations. `scripts/scaling.py` gives times."""
+
+import concurrent.futures
+import gc
+import pathlib
+import subprocess
+import sys
+import weakref
+
+import firing
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import X, assert_close, tower
+from jax import lax
+
+from jaxpasses import Context, explain, ir, optimize
+from jaxpasses.pipeline import Pipeline
+
+sys.path.append(str(pathlib.Path(__file__).parent.parent / "scripts"))
+import scaling
+
+
+@pytest.mark.parametrize("name", ["no_choices", "flags_used_far_apart", "cheap_nested_selects", "selects_per_lane"])
+def test_the_number_of_python_calls_grows_linearly(name):
+    def calls(equations):
+        jaxpr, count = scaling.traced(scaling.PROGRAMS[name], equations), [0]
+
+        def counter(*_):
+            count[0] += 1
+
+        sys.setprofile(counter)
+        try:
+            Pipeline.create(None, strict=False, verify=False).run(jaxpr, Context("tpu", differentiable=False))
+        finally:
+            sys.setprofile(None)
+        return count[0]
+
+    assert calls(3000) <= 1.3 * 3 * calls(1000)
+
+
+def nested(depth, predicate):
+    """Built from the inside out, so that tracing it needs no deep stack."""
+    jaxpr = jax.make_jaxpr(lambda level, x: x + 1)(0, X[0])
+    for i in reversed(range(depth)):
+
+        def one_more(level, x, i=i, inner=jaxpr):
+            return lax.cond(predicate(level, i), lambda: ir.evaluate(inner, [level, jnp.tanh(x)])[0], lambda: x * 0.5)
+
+        jaxpr = jax.make_jaxpr(one_more)(0, X[0])
+    return lambda level, x: ir.evaluate(jaxpr, [level, x])[0]
+
+
+@pytest.mark.parametrize("predicate", [lambda n, i: n > i, lambda n, i: n > 0, lambda n, i: (n + i) % 101 != 0])
+def test_conds_nested_100_deep(predicate):
+    fun = nested(100, predicate)
+    report = explain(optimize(fun, verify=True))(0, X[0])
+    assert sum(map(ir.code_size, report.after.eqns)) <= sum(map(ir.code_size, report.before.eqns))
+
+
+def test_calls_from_several_threads():
+    work = [(optimize(fun, passes=[one], verify=True), fun) for one, fun in firing.PROGRAMS.values()][:6] * 2
+    with concurrent.futures.ThreadPoolExecutor(6) as pool:
+        results = list(pool.map(lambda pair: pair[0](*firing.ARGS), work))
+    assert_close(results, [jax.jit(fun)(*firing.ARGS) for _, fun in work])
+    assert gc.isenabled()
+
+
+@pytest.mark.parametrize("options", [{}, {"dynamic": {"x": "n, _"}}], ids=str)
+def test_a_dropped_function_frees_what_it_held(options):
+    def make():
+        weight = jnp.eye(128) / 2
+        fast = optimize(lambda flag, x: jnp.where(flag, tower(x, weight), x), **options)
+        fast(True, X[:50]), fast(True, X[:51])
+        assert any(remark.pass_name == "FunctionalizeConds" for remark in explain(fast)(True, X).remarks)
+        return weakref.ref(weight), weakref.ref(fast)
+
+    held = make()
+    for _ in range(4):  # each weak cache lets go of the next
+        gc.collect()
+    assert [ref() for ref in held] == [None, None]
+
+
+CACHED = """
+import sys, jax, firing, quick_compiles
+from jaxpasses import optimize
+jax.config.update("jax_compilation_cache_dir", sys.argv[1])
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+jax.monitoring.register_event_listener(lambda event, **_: print(event))
+for one, fun in firing.PROGRAMS.values():
+    optimize(fun, passes=[one])(*firing.ARGS)
+optimize(firing.per_lane, dynamic={"x": "n, _"})(*firing.ARGS)
+"""
+
+
+def test_the_persistent_cache_hits_in_another_process(tmp_path, monkeypatch):
+    def events(seed):
+        monkeypatch.setenv("PYTHONHASHSEED", seed)
+        command = [sys.executable, "-c", CACHED, tmp_path]
+        text = subprocess.run(command, cwd=pathlib.Path(__file__).parent, check=True, capture_output=True).stdout
+        return np.array([text.count(b"cache_hits"), text.count(b"cache_misses")])
+
+    first, second = events("1"), events("2")
+    assert first[1] > len(firing.PROGRAMS) - 1 and second.tolist() == [first.sum(), 0]

@@ -24,11 +24,11 @@ def on_a_scalar(level, x):
 
 
 def two_conds(level, x):
-    return lax.cond(level > 3, dear, jnp.abs, lax.cond(level > 3, jnp.sin, dear, x) + 1)
+    return x + lax.cond(level > 3, dear, jnp.abs, lax.cond(level > 3, jnp.sin, dear, x) + 1)
 
 
 def vmapped_cond(level, x):
-    weight = jnp.ones((x.shape[1], x.shape[1])) / level / x.shape[1]
+    weight = (x[:1, :1] + jnp.eye(x.shape[1])) / level
     return jax.vmap(lambda row: lax.cond(row[0] > level / 5, lambda: jnp.tanh(row @ weight), lambda: row))(x)
 
 
@@ -45,7 +45,7 @@ def restacked(level, x):
 
 
 def transposed(level, x):
-    return jnp.einsum("bi,bij->bj", x, (x[:, :, None] * x[:, None, :4] + level).swapaxes(1, 2).transpose(0, 2, 1))
+    return jnp.einsum("bi,bij->bj", x, (x[:, :4, None] * x[:, None] + level).swapaxes(1, 2))
 
 
 def decoder(level, x):

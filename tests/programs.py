@@ -122,7 +122,7 @@ class Machine:
             case "flip", inner:
                 return 1 - self.test(inner).astype(jnp.int32) == 1
             case name, left, right if name in COMPARISONS:
-                return getattr(operator, name)(self.scalars[left], self.scalars.get(right, right))
+                return getattr(operator, name)(jnp.asarray(self.scalars[left]), self.scalars.get(right, right))
             case name, left, right:
                 return getattr(operator, name)(self.test(left), self.test(right))
 

@@ -46,6 +46,28 @@ def test_random_programs(strategy, examples, expected, least):
     assert min(fired[name] for name in expected) >= least, fired
 
 
+SOLVE = [("solve", 1, 1, 1)]
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        # One arm needs a broadcast both whole and cut to its lanes.
+        [
+            ("select", "m", [("add", 1, 1, 1)], [("zeros", 2, 0, 2), ("sin", 2, 2, 2)]),
+            ("cond", ("ne", "n", 1), [("put", 1, 2, 2)], [("zeros", 0, 2, 0), ("add", 1, 2, 1), ("centre", 1, 1, 0)]),
+        ],
+        # One group of selects reads a value from inside another's arm.
+        [
+            ("where", ("le", "n", 1), SOLVE, []),
+            ("cond", ("xor", ("le", "f", 1), ("and_", ("gt", "m", 1), ("eq", "n", 1))), SOLVE, [("dot", 2, 1, 2)]),
+        ],
+    ],
+)
+def test_rare_programs(program):
+    assert "CompactLanes" in cases.check(cases.Case(program, "vmap"))
+
+
 @settings(max_examples=25)
 @given(programs.pure_programs, st.sampled_from([p for p in cases.Case([]).passes if type(p).__name__ in BRANCHING]))
 def test_a_pass_run_alone_keeps_gradients(program, one):

@@ -41,13 +41,13 @@ def pretend(monkeypatch):
 
 
 def test_it_finds_the_fastest_chunk_and_prints_as_code(pretend, capsys):
-    pretend(lambda chosen: 0.1 if passes.CompactLanes(chunk=16) in chosen else 0.3 if chosen else 1.0)
+    pretend(lambda chosen: 0.1 if passes.CompactLanes(chunk=4) in chosen else 0.3 if chosen else 1.0)
     best = tune(per_lane)(FLAGS, x=X)
-    assert passes.CompactLanes(chunk=16) in best and len(best) == len(passes.DEFAULT)
+    assert passes.CompactLanes(chunk=4) in best and len(best) == len(passes.DEFAULT)
     assert tuple(eval(repr(best))) == best
     assert_close(optimize(per_lane, passes=best)(FLAGS, X), jax.jit(per_lane)(FLAGS, X))
     progress = capsys.readouterr().err
-    assert "jax.jit takes 1 s" in progress and "CompactLanes(chunk=16): 100 ms, 3.00x" in progress
+    assert "jax.jit takes 1 s" in progress and "CompactLanes(chunk=4): 100 ms, 3.00x" in progress
     assert "TransposeKVCache(order" not in progress.rpartition("the fastest")[0], "equal programs are timed once"
 
 

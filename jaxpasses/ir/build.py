@@ -174,6 +174,7 @@ class Builder:
         self._constants = constants(jaxpr)
         self._eqns: list[Eqn] = []
         self._renamed: dict[Var, Atom] = {}
+        self._set_aside: dict[Var, Eqn] = {}
 
     def current(self, atom: Atom) -> Atom:
         return self._renamed.get(atom, atom) if isinstance(atom, core.Var) else atom
@@ -182,6 +183,18 @@ class Builder:
         if self._renamed and not self._renamed.keys().isdisjoint(read.variables(eqn.invars)):
             eqn = _rewire(eqn, self.current)
         self._eqns.append(eqn)
+
+    def set_aside(self, eqns: Iterable[Eqn]) -> None:
+        """Leave out equations that were replaced. If new code turns out to read one, it is kept after all."""
+        self._set_aside.update({var: eqn for eqn in eqns for var in eqn.outvars if var not in self._renamed})
+
+    def _bring_back(self, atoms: Iterable[Atom]) -> None:
+        for var in read.variables(atoms):
+            if eqn := self._set_aside.get(var):
+                for result in eqn.outvars:
+                    self._set_aside.pop(result, None)
+                self._bring_back(eqn.invars)
+                self.keep(eqn)
 
     def alias(self, var: Var, atom: Atom, at: Eqn) -> None:
         """Let the users of `var` read `atom`, which may differ from it in weak type only."""
@@ -210,6 +223,7 @@ class Builder:
     ) -> None:
         """Define `outputs` by tracing `fun`, which may read `inputs`. New code is attributed to `at`."""
         free = list(dict.fromkeys(read.variables(inputs)))
+        self._bring_back(free)
         with at.ctx.manager:
             body = trace(lambda *args: fun(Values(zip(free, args))), [var.aval for var in free])
         self.define(outputs, self._splice(body, free, at, source_info_util.NameStack()), at)

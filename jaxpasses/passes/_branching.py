@@ -38,6 +38,7 @@ def replace_groups(
     for step in steps:
         if step in emitters:
             emitters[step](builder)
+            builder.set_aside(graph.eqns[node] for node in step)
         else:
             builder.keep(graph.eqns[step[0]])
     return builder.finish()

@@ -50,9 +50,12 @@ class FunctionalizeConds(Pass):
         graph = DependenceGraph.of(jaxpr, differentiable=context.differentiable)
         fixed = _branching.hoisted_nodes(graph, scope)
         machine, plans = cost.machine(context.platform), []
+        too_cheap: set[int] = set()
         for group in choices_by_predicate(graph, Terms.of(jaxpr)):
             selects = [choice for choice in group if choice.kind != "cond" and choice.node not in fixed]
-            for plan in self._plan(graph, selects, fixed, context):
+            if all(choice.node in too_cheap for choice in selects):
+                continue
+            for plan in self._plan(graph, selects, fixed, too_cheap, context):
                 if fixed.isdisjoint(plan.nodes):
                     plans.append(plan)
                     fixed.update(plan.nodes)
@@ -63,7 +66,7 @@ class FunctionalizeConds(Pass):
         return jaxpr
 
     def _plan(
-        self, graph: DependenceGraph, selects: Sequence[Choice], fixed: set[int], context: Context
+        self, graph: DependenceGraph, selects: Sequence[Choice], fixed: set[int], too_cheap: set[int], context: Context
     ) -> Iterator[Plan]:
         machine = cost.machine(context.platform)
         plans = functools.partial(plan_regions, graph, fixed=fixed, max_copies=_MAX_COPIES)
@@ -78,6 +81,9 @@ class FunctionalizeConds(Pass):
             eqn = whole.choices[0].eqn
             if not parts:
                 self._explain_miss(whole, machine, context)
+                # No select inside these arms can skip more than the arms hold, so none need be planned.
+                if machine.total(graph.eqns[node] for node in whole.skippable) < self.min_gain * machine.branch:
+                    too_cheap.update(whole.skippable)
             elif devices.is_partly_manual(eqn):
                 context.missed(eqn, "in a partly manual shard_map a branch could strand a collective")
             else:

@@ -46,8 +46,13 @@ class Slicing:
 
     def inputs(self) -> list[ir.Var]:
         """What must be at hand before the whole nodes run."""
-        nodes = sorted({*self.whole, *(node for node, _ in self.sliced)})
-        return ir.free_variables([self.graph.eqns[node] for node in nodes], [var for var, _ in self.taken])
+        read = [var for var, _ in self.taken]
+        for node, cut in self.sliced:
+            eqn = self.graph.eqns[node]
+            read += ir.variables(
+                a for a, labels in zip(eqn.invars, self.table[eqn].operands) if cut.keys().isdisjoint(labels)
+            )
+        return ir.free_variables(self.whole_eqns(), read)
 
     def run(
         self, values: ir.Values, taken: Sequence[Any], scales: Sequence[Fraction]

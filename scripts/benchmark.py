@@ -11,6 +11,7 @@ import functools
 import statistics
 import sys
 import time
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -45,18 +46,31 @@ def agree(got, want):
     return all(jax.tree.leaves(jax.tree.map(close, got, want)))
 
 
-def measure(work, budget):
-    """The times of jit and of optimize, their compile times and scratch memory, and whether they agree."""
-    runs, results, compile_times, memory = [], [], [], []
-    for decorate in (jax.jit, optimize):
+class Measurement(NamedTuple):
+    """Each field but `agree` holds jit's figure and then optimize's. Memory is in MB."""
+
+    times: np.ndarray
+    compile_times: list[float]
+    scratch_memory: list[float]
+    total_memory: list[float]
+    agree: bool
+
+
+def measure(work, budget, **options):
+    runs, results, compile_times, scratch, total = [], [], [], [], []
+    # The first trace fills the caches of the program's inner functions, which would favour whoever came second.
+    jax.jit(functools.partial(work.fun), **work.options).trace(*work.args)
+    for decorate in (jax.jit, functools.partial(optimize, **options)):
         # A new function each time, so that neither finds the other's trace in JAX's cache.
         fun, start = decorate(functools.partial(work.fun), **work.options), time.perf_counter()
-        compiled = fun.lower(*work.args).compile()
+        memory = fun.lower(*work.args).compile().memory_analysis()
         compile_times.append(time.perf_counter() - start)
-        memory.append(compiled.memory_analysis().temp_size_in_bytes / 2**20)
+        scratch.append(memory.temp_size_in_bytes / 2**20)
+        total.append(scratch[-1] + (memory.argument_size_in_bytes + memory.output_size_in_bytes) / 2**20)
         runs.append(work.drive(fun))
         results.append(runs[-1](*work.args))
-    return interleave(runs, work.args, budget), compile_times, memory, not work.comparable or agree(*results[::-1])
+    same = not work.comparable or agree(*results[::-1])
+    return Measurement(interleave(runs, work.args, budget), compile_times, scratch, total, same)
 
 
 def speed_up(times):
@@ -96,7 +110,7 @@ def main():
         if options.wanted and not {name, group} & set(options.wanted):
             continue
         work = build()
-        times, compiles, memory, right = measure(work, options.seconds)
+        times, compiles, memory, _, right = measure(work, options.seconds)
         cells = f"{np.median(times[0]) * 1e3:.1f} ms", f"{speed_up(times):.2f}x"
         print(
             f"| `{name}` | {' | '.join(cells)} |",

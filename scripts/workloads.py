@@ -73,7 +73,7 @@ def optax_adam():
     return _training(optax.adam(1e-3))
 
 
-def _rollout(env, params, steps, lanes=None):
+def rollout(env, params, steps, lanes=None):
     def step(key, state):
         action_key, key = jax.random.split(key)
         obs, state, reward, *_ = env.step(key, state, env.action_space(params).sample(action_key), params)
@@ -92,7 +92,7 @@ def _rollout(env, params, steps, lanes=None):
     return Workload(fun, (jax.jit(start)(KEY), jax.random.split(KEY, steps)))
 
 
-def _craftax():
+def craftax():
     from craftax.craftax_env import make_craftax_env_from_name
 
     env = make_craftax_env_from_name("Craftax-Classic-Symbolic-v1", auto_reset=True)
@@ -100,17 +100,17 @@ def _craftax():
 
 
 def craftax_one_world():
-    return _rollout(*_craftax(), steps=400)
+    return rollout(*craftax(), steps=400)
 
 
 def craftax_64_worlds():
-    return dataclasses.replace(_rollout(*_craftax(), steps=15, lanes=64), comparable=jax.__version__ != "0.10.2")
+    return dataclasses.replace(rollout(*craftax(), steps=15, lanes=64), comparable=jax.__version__ != "0.10.2")
 
 
 def cartpole():
     import gymnax
 
-    return _rollout(*gymnax.make("CartPole-v1"), steps=200, lanes=256)
+    return rollout(*gymnax.make("CartPole-v1"), steps=200, lanes=256)
 
 
 def chained_conds():

@@ -38,7 +38,8 @@ def plan_operands(attention: Attention, graph: DependenceGraph, table: AxisTable
     while pending:
         node = -heapq.heappop(pending)
         eqn, name = graph.eqns[node], graph.eqns[node].primitive.name
-        if node in upstream or node in inside or not graph.pure[node]:
+        # Before `pvary` a value is the same on all devices, and a part cut at a per-device position is not.
+        if node in upstream or node in inside or not graph.pure[node] or name == "pvary":
             continue
         is_private = all(
             v not in graph.results and all(u in inside or u in upstream for u in graph.users[v]) for v in eqn.outvars

@@ -1,0 +1,32 @@
+"""Type checkers see the decorated function's signature."""
+
+import pathlib
+import re
+
+from mypy import api
+
+PROGRAM = """
+from jaxpasses import optimize
+
+@optimize
+def bare(x: int) -> str: ...
+
+@optimize(dynamic={"x": "n"})
+def padded(x: int) -> str: ...
+
+class Model:
+    @optimize(static_argnums=0)
+    def method(self, x: int) -> str: ...
+
+good: str = bare(1) + padded(x=1) + Model().method(1)
+bare.lower(1), padded.precompile(1)
+bare("wrong")
+padded(y=1)
+Model().method("wrong")
+"""
+
+
+def test_wrong_calls_are_the_only_errors(monkeypatch):
+    monkeypatch.chdir(pathlib.Path(__file__).parent.parent)
+    report = api.run(["--config-file=", "--follow-imports=silent", "--disable-error-code=empty-body", "-c", PROGRAM])[0]
+    assert re.findall(r"<string>:(\d+): error", report) == ["16", "17", "18"], report

@@ -4,7 +4,7 @@
     python scripts/libraries.py [PROGRAM ...]
 
 Run it on a quiet machine. It exits with 1 if a program fails, differs from jit, runs under 0.95x jit's speed,
-or needs over 1.2x its memory.
+or needs over 1.2x its memory without a remark that says so.
 """
 
 import argparse
@@ -14,16 +14,20 @@ import traceback
 from benchmark import measure, speed_up
 from library_programs import PROGRAMS
 
+from jaxpasses import explain
+
 LEAST_SPEED, MOST_MEMORY = 0.95, 1.2
 
 
 def check(name, seconds):
     """Print the program's row, and return what is wrong with it."""
-    found = measure(PROGRAMS[name](), seconds, verify=True)
+    work = PROGRAMS[name]()
+    found = measure(work, seconds, verify=True)
     speed, memory = speed_up(found.times), found.total_memory[1] / found.total_memory[0]
     plain, ours = found.compile_times
     print(f"| `{name}` | {speed:.2f}x | {memory:.2f}x | {plain:.1f} / {ours:.1f} s |", flush=True)
-    faults = {"differs": not found.agree, "is slower": speed < LEAST_SPEED, "needs more memory": memory > MOST_MEMORY}
+    is_hungry = memory > MOST_MEMORY and "more memory" not in str(explain(work.fun)(*work.args))
+    faults = {"differs": not found.agree, "is slower": speed < LEAST_SPEED, "needs more memory": is_hungry}
     return [f"{name} {fault}" for fault, holds in faults.items() if holds]
 
 

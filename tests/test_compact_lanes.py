@@ -188,3 +188,15 @@ def test_rejects_wrong_options():
         CompactLanes(chunk=0)
     with pytest.raises(ValueError, match="max_share must be a number"):
         CompactLanes(max_share="half")
+
+
+def test_masks_of_scores_and_fixed_patterns_are_left_alone():
+    rows, x = np.arange(512)[:, None] < 3, normal(0, 512, 128)
+    assert not refusal(CompactLanes(), lambda p, x: jnp.where(p, tower(x), -jnp.inf), rows, x)
+    assert not refusal(CompactLanes(), lambda x: jnp.where(jnp.arange(512)[:, None] < 500, tower(x), x), x)
+    rewritten(CompactLanes(), lambda p, x: jnp.where(p, tower(x), 0.0), rows, x)
+
+
+def test_the_remark_gives_the_extra_memory():
+    flags, x = np.arange(2048)[:, None] < 3, normal(0, 2048, 128)
+    assert "needs about 1.0 MB more memory" in str(explain(lambda p, x: jnp.where(p, tower(x), x))(flags, x))

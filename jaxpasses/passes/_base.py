@@ -32,3 +32,8 @@ class Pass(abc.ABC):
 
 def plural(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def memory_note(extra_bytes: float) -> str:
+    """For the end of a remark."""
+    return f"; needs about {extra_bytes / 2**20:.1f} MB more memory" if extra_bytes >= 2**17 else ""

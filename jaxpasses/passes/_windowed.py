@@ -21,6 +21,7 @@ from jaxpasses.analysis.dependence import DependenceGraph
 from jaxpasses.analysis.lanes import Lanes
 from jaxpasses.analysis.scopes import ATTENTION_WINDOW
 from jaxpasses.context import Context
+from jaxpasses.passes._base import memory_note
 
 
 def plan_operands(attention: Attention, graph: DependenceGraph, table: AxisTable, fixed: set[int]) -> Slicing:
@@ -76,7 +77,9 @@ class Windowed:
         inputs = [*self.slicing.inputs(), *ir.free_variables(eqns), *(lanes.source for _, lanes in self.masks)]
         builder.emit(self._outputs, [var for var in inputs if var not in made], self._build, attention.exp)
         lengths = ", ".join(map(str, self.windows))
-        context.applied(attention.exp, f"reads only {lengths} of {attention.length} positions when the mask allows")
+        copied = sum(ir.nbytes(var) for var, _ in self.slicing.taken) * max(self.windows) / attention.length
+        message = f"reads only {lengths} of {attention.length} positions when the mask allows"
+        context.applied(attention.exp, message + memory_note(copied))
 
     @jax.named_scope(ATTENTION_WINDOW)
     def _build(self, values: ir.Values) -> list[Any]:

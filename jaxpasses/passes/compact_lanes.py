@@ -15,6 +15,7 @@ import math
 from jaxpasses import ir
 from jaxpasses.analysis import cost, devices
 from jaxpasses.analysis.axes import AxisTable, Slicing, has_rule, plan_slicing
+from jaxpasses.analysis.choices import Choice
 from jaxpasses.analysis.compaction import ChunkCosts, Tier
 from jaxpasses.analysis.dependence import DependenceGraph
 from jaxpasses.analysis.lanes import Lanes, choices_by_flags
@@ -23,7 +24,7 @@ from jaxpasses.analysis.scopes import ALL_LANES, ATTENTION_WINDOW, FLAGGED_LANES
 from jaxpasses.analysis.terms import Terms
 from jaxpasses.context import Context
 from jaxpasses.passes import _branching
-from jaxpasses.passes._base import Pass, plural
+from jaxpasses.passes._base import Pass, memory_note, plural
 from jaxpasses.passes._lane_loop import Arm, Compaction
 
 # A compacted arm is compiled again. So it must be a fair share of the program's time, and all such arms
@@ -31,6 +32,7 @@ from jaxpasses.passes._lane_loop import Arm, Compaction
 _LEAST_SHARE = 0.05
 _MOST_GROWTH, _FREE_GROWTH = 0.5, 400
 _MAX_DEPTH = 4
+_HIDING_FILL = -1e4
 _SHORT_ARM, _LARGE_ARM = 100, 500  # equations
 
 
@@ -81,10 +83,13 @@ class CompactLanes(Pass):
             return jaxpr
         graph = DependenceGraph.of(jaxpr, differentiable=context.differentiable)
         fixed = _branching.hoisted_nodes(graph, scope)
+        constant = graph.loop_invariant(jaxpr.constvars) if self.min_gain else set()
         emitters = {}
         for group, lanes in choices_by_flags(graph, Terms.of(jaxpr)):
             allowed = [c for c in group if c.node not in fixed and not ir.in_named_scope(c.eqn, ALL_LANES)]
             allowed = [c for c in allowed if not (context.strict and c.drops_nan)]
+            if self.min_gain and _only_masks(group[0], constant, graph):
+                continue
             for region in independent_regions(graph, allowed, fixed):
                 if fixed.isdisjoint(region.nodes) and (arms := self._arms(region, lanes, table, least, context)):
                     if program.spare_code <= 0:
@@ -136,6 +141,12 @@ def _may_be_masked(eqn: ir.Eqn) -> bool:
     return eqn.primitive.name in ("select_n", "mul") and ir.size(eqn.outvars[0]) > 1
 
 
+def _only_masks(choice: Choice, constant: set[int], graph: DependenceGraph) -> bool:
+    """Whether the flags are a fixed pattern, or hide scores from a softmax. Such flags are mostly set."""
+    fills = [choice.terms[atom].range.value for atoms in choice.needs for atom in atoms]
+    return graph.producer.get(choice.selector) in constant or any(fill and fill <= _HIDING_FILL for fill in fills)
+
+
 def _without_the_usual_arm(arms: list[Arm]) -> list[Arm]:
     """Of two arms, one always has half the lanes. If both take long to compile, guess which.
 
@@ -158,6 +169,8 @@ def _emit(compaction: Compaction, total: float, context: Context, builder: ir.Bu
     machine = cost.machine(context.platform)
     region, lanes = compaction.region, math.prod(compaction.shape)
     eqn, selects = region.choices[0].eqn, plural(len(region.choices), "select")
+    # A branch holds its results beside the values that it replaces.
+    memory = memory_note(sum(ir.nbytes(choice.eqn.outvars[0]) for choice in region.choices))
     for arm in compaction.arms:
         sliced, whole = machine.total(arm.slicing.sliced_eqns()), machine.total(arm.slicing.whole_eqns())
         if arm.tiers:
@@ -165,12 +178,12 @@ def _emit(compaction: Compaction, total: float, context: Context, builder: ir.Bu
             context.applied(
                 eqn,
                 f"{selects} on {lanes} flags: {sliced / total:.0%} of the surrounding work runs only on flagged lanes,"
-                f" {chunks} at a time, when up to {arm.tiers[-1].most} are flagged",
+                f" {chunks} at a time, when up to {arm.tiers[-1].most} are flagged{memory}",
             )
         else:
             share = (sliced + whole) / total
             context.applied(
-                eqn, f"{selects} on {lanes} flags: skips {share:.0%} of the surrounding work when none is set"
+                eqn, f"{selects} on {lanes} flags: skips {share:.0%} of the surrounding work when none is set{memory}"
             )
         mixer = _worst_mixer(arm.slicing, machine)
         if mixer and whole > 0.2 * sliced:

@@ -91,7 +91,7 @@ def test_every_pass_lowers_for_accelerators_under_their_own_costs(name, platform
 def test_a_padded_program_lowers_for_accelerators(platform):
     padded = explain(optimize(firing.per_lane, dynamic={"x": "n, _"}), platform=platform)(4, firing.ARGS[1][:5]).after
     exported = jax.export.export(jax.jit(jax.extend.core.jaxpr_as_fun(padded)), platforms=[platform])(*padded.in_avals)
-    assert exported.out_avals[0].shape == (16, 16)
+    assert exported.out_avals[0].shape == (32, 16)
 
 
 needs_accelerator = pytest.mark.skipif(jax.default_backend() == "cpu", reason="no GPU or TPU is present")

@@ -44,7 +44,7 @@ def test_one_compilation_a_bucket(place):
     def fun(x):
         return centre(x), jnp.where(x > 0, 1.0, 0.0), jax.random.split(sized.KEY, x.shape[0])
 
-    fast, calls = optimize(fun, dynamic=ROWS, verify=True), [place(rows(n)) for n in range(5, 30)]
+    fast, calls = optimize(fun, dynamic=ROWS, verify=True), [place(rows(n)) for n in range(20, 45)]
     with compilations() as compiled:
         jax.block_until_ready([fast(x) for x in calls * 2])
     assert len(compiled) == 2
@@ -103,7 +103,7 @@ def test_static_arguments_methods_and_variadic_arguments():
     model = Model()
     for power in (1, 2):
         assert_close(model.apply(power, rows(5), rows(5), y=np.ones(5, "f")), (2 * rows(5)).mean(0) ** power + 5)
-    assert "n = 5 runs as n = 16" in str(explain(model.apply)(1, rows(5), y=np.ones(5, "f")))
+    assert "n = 5 runs as n = 32" in str(explain(model.apply)(1, rows(5), y=np.ones(5, "f")))
 
 
 def test_float_arithmetic_on_a_size_gives_pythons_values():
@@ -133,7 +133,7 @@ def test_comparisons_are_settled_by_constraints_or_by_the_bucket(constraints):
 
 
 def test_an_upper_bound_caps_the_bucket():
-    assert "runs as n = 40" in str(explain(optimize(centre, dynamic=ROWS, constraints=["n <= 40"]))(rows(20)))
+    assert "runs as n = 40" in str(explain(optimize(centre, dynamic=ROWS, constraints=["n <= 40"]))(rows(33)))
 
 
 def test_axes_are_found_once_they_change():
@@ -274,21 +274,21 @@ def test_buckets_compile_ahead_of_time():
     with compilations() as compiled:
         fast(rows(3)), fast(jax.device_put(rows(6))), fast(jax.device_put(rows(8)))
     assert not compiled
-    assert optimize(centre, dynamic=ROWS, constraints="n >= 5").precompile(rows(17)) == [{"n": 16}, {"n": 64}]
+    assert optimize(centre, dynamic=ROWS, constraints="n >= 5").precompile(rows(33)) == [{"n": 32}, {"n": 128}]
 
 
 def test_logs_and_explain_give_the_reason_and_the_padding(caplog):
     fast = optimize(centre, dynamic=True)
     with caplog.at_level(logging.INFO, "absl"):
-        fast(rows(5)), fast(rows(12))
+        fast(rows(5)), fast(rows(24))
     reasons = [
         "no axis has changed its size yet",
-        "new bucket: n = 12 runs as n = 16, where 25% of the input is padding",
+        "new bucket: n = 24 runs as n = 32, where 25% of the input is padding",
     ]
     assert all(reason in message for reason, message in zip(reasons, caplog.messages, strict=True))
-    report = explain(fast)(rows(8))
-    assert all(text in str(report) for text in [*reasons, "n = 8 runs as n = 16, where 50%"])
-    assert report.before.in_avals[0].shape == (8, 3) and report.after.in_avals[1].shape == (16, 3)
+    report = explain(fast)(rows(16))
+    assert all(text in str(report) for text in [*reasons, "n = 16 runs as n = 32, where 50%"])
+    assert report.before.in_avals[0].shape == (16, 3) and report.after.in_avals[1].shape == (32, 3)
 
 
 def test_the_other_passes_still_apply():
@@ -328,7 +328,7 @@ def test_refs_of_static_shape():
     assert closed_over[...] == 11
 
 
-@pytest.mark.parametrize("n", [5, 16])
+@pytest.mark.parametrize("n", [5, 32])
 def test_donation(n):
     fast = optimize(lambda x, y: x + y.sum(), dynamic="n, _", donate_argnames="x")
     x, y = jnp.array(rows(n)), jnp.array(rows(n))
@@ -380,7 +380,7 @@ def test_settings_that_change_the_trace_are_respected():
     fast = optimize(lambda x: x + jnp.ones(x.shape), dynamic=ROWS, verify=True)
     assert fast(rows(5)).dtype == jnp.float32
     with jax.enable_x64():
-        assert fast(rows(5)).dtype == fast(rows(6)).dtype == fast(rows(17)).dtype == jnp.float64
+        assert fast(rows(5)).dtype == fast(rows(6)).dtype == fast(rows(33)).dtype == jnp.float64
     with jax.debug_nans():
         assert_close(optimize(lambda x: x / x, dynamic=ROWS)(rows(5)), np.ones((5, 3), "f"))
 

@@ -37,7 +37,7 @@ def test_the_number_of_python_calls_grows_linearly(name):
             sys.setprofile(None)
         return count[0]
 
-    assert calls(1800) <= 1.3 * 3 * calls(600)
+    assert calls(3000) <= 1.3 * 3 * calls(1000)
 
 
 def nested(depth, predicate):

@@ -21,7 +21,7 @@ _SPELLINGS = {ast.LtE: ("<=", 0), ast.GtE: (">=", 0), ast.Eq: ("==", 0), ast.Lt:
 
 def default_buckets() -> Iterator[int]:
     """Few while padding is cheap. From 256 on, less than a third of a bucket is padding."""
-    yield from (4, 16, 64, 128)
+    yield from (4, 32, 128)
     for power in itertools.count(7):
         yield from (2 << power, 3 << power)
 

@@ -164,8 +164,8 @@ class _Program:
             return self._inline(eqn.params["call_jaxpr"], operands)
         if name in ("scan", "while"):
             return self._loop(eqn, operands)
-        params = {key: self._static(value) for key, value in eqn.params.items()}
-        shapes = [self._shape(atom) for atom in (*eqn.invars, *eqn.outvars)]
+        params = {key: self._static(value) for key, value in eqn.params.items()} if self._sizes else eqn.params
+        shapes = list(map(self._shape, (*eqn.invars, *eqn.outvars)))
         if len(eqn.outvars) == 1 and 0 in shapes[-1] and effects.is_pure(eqn):
             return [self._new(("empty", ir.dtype(eqn.outvars[0])), 0)]
         if len(eqn.outvars) == 1 and all(map(math.prod, shapes[:1] + shapes[-1:])):
@@ -194,7 +194,7 @@ class _Program:
             return tuple(self._body(jaxpr, inputs))
         if isinstance(value, jax.core.ShapedArray):
             return self._static(value.shape), value.dtype
-        if isinstance(value, tuple):
+        if isinstance(value, (tuple, list)):
             return tuple(map(self._parameter, value))
         return constants.object_key(value, self._table.pool)
 
@@ -237,9 +237,10 @@ class _Program:
         same_type = name == "convert_element_type" and ir.dtype(eqn.invars[0]) == dtype
         if same_type or (name in _IDENTITIES and not params.get("dimensions" if name == "reshape" else "")):
             return operands[0].reshape(shape) if isinstance(operands[0], np.ndarray) else operands[0]
-        known = [x.reshape(own) for x, own in zip(operands, shapes) if isinstance(x, np.ndarray)]
-        if len(known) == len(operands) and (folded := constants.fold(name, known, params, shape, dtype)) is not None:
-            return folded
+        if View not in map(type, operands):
+            known = [np.reshape(x, own) for x, own in zip(operands, shapes)]
+            if (folded := constants.fold(name, known, params, shape, dtype)) is not None:
+                return folded
         if name in _PICKING:
             return self._pick(operands[0], shapes[0], views.picks(name, params, shapes[0], shape), shape)
         if name in families.ELEMENTWISE:
@@ -265,6 +266,8 @@ class _Program:
 
     def _pick(self, value: Value, shape: Sequence[int], picks: views.Picks, result: Sequence[int]) -> Value:
         if isinstance(value, np.ndarray) and constants.is_small(result):
+            if value.size == 1:
+                return np.full(result, value.ravel()[0])
             return value.ravel()[picks.of(0, 0, views.row_major(shape), result).positions()].reshape(result)
         view = self._view(value)
         if (strides := view.strides(shape)) is None:

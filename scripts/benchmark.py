@@ -58,8 +58,6 @@ class Measurement(NamedTuple):
 
 def measure(work, budget, **options):
     runs, results, compile_times, scratch, total = [], [], [], [], []
-    # The first trace fills the caches of the program's inner functions, which would favour whoever came second.
-    jax.jit(functools.partial(work.fun), **work.options).trace(*work.args)
     for decorate in (jax.jit, functools.partial(optimize, **options)):
         # A new function each time, so that neither finds the other's trace in JAX's cache.
         fun, start = decorate(functools.partial(work.fun), **work.options), time.perf_counter()

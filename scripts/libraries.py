@@ -11,6 +11,7 @@ import argparse
 import sys
 import traceback
 
+import jax
 from benchmark import measure, speed_up
 from library_programs import PROGRAMS
 
@@ -22,6 +23,8 @@ LEAST_SPEED, MOST_MEMORY = 0.95, 1.2
 def check(name, seconds):
     """Print the program's row, and return what is wrong with it."""
     work = PROGRAMS[name]()
+    # The first trace fills the caches of the program's inner functions, which would favour whoever came second.
+    jax.eval_shape(work.fun, *work.args)
     found = measure(work, seconds, verify=True)
     speed, memory = speed_up(found.times), found.total_memory[1] / found.total_memory[0]
     plain, ours = found.compile_times

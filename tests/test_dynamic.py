@@ -57,6 +57,13 @@ def test_the_edges_of_buckets():
         assert_as_jit(fast, centre, rows(n))
 
 
+def test_a_size_that_empties_an_axis():
+    def fun(x):
+        return jnp.roll(x[1:], 1, 0)
+
+    assert_as_jit(optimize(fun, dynamic=ROWS, verify=True), fun, rows(1))
+
+
 def test_gradients_of_a_batch_normalised_loss():
     def loss(w, x, labels):
         logits = jax.nn.relu(jax.nn.standardize(x @ w, axis=0)) @ w + w[0]

@@ -75,11 +75,11 @@ class Family:
                 return Plan(f"{listed(sizes)}; {launch}", launch)
             symbolic, erased = launch.program.symbolic, launch.program.erased
             floats = self._confirm(launch.program, sizes, concrete)
-        obstacle = floats if isinstance(floats, Obstacle) else None
-        self.last_was_confirmed = obstacle is None
-        if obstacle and min(_at(dynamic_dimensions(symbolic.jaxpr), sizes)) <= 0:
-            return Plan(f"{listed(sizes)} makes an array empty")
+        self.last_was_confirmed = not isinstance(floats, Obstacle)
         if isinstance(floats, Obstacle):
+            # JAX's own code takes other paths for empty arrays, which is no news to the user.
+            if _has_empty_axis(symbolic, sizes):
+                return Plan(f"{listed(sizes)} makes an array empty")
             return Plan(f"{listed(sizes)}; {floats}", floats)
         launch = dataclasses.replace(launch, scalars=[*launch.scalars, *floats])
         trims = {
@@ -106,7 +106,7 @@ class Family:
         return obstacles.from_difference(found.difference, self._pipeline.origin)
 
     def _failed(self, error: Exception) -> Obstacle:
-        if self._pipeline.verify and not isinstance(error, NotImplementedError):
+        if self._pipeline.verify and not isinstance(error, (NotImplementedError, ZeroDivisionError)):
             raise error
         return obstacles.from_error(error, self._pipeline.origin)
 
@@ -190,6 +190,13 @@ def _per_leaf(prefix: Any, tree: Any) -> tuple[Any, ...]:
     entries, shallow = jax.tree.flatten(prefix, is_leaf=lambda entry: entry is None)
     parts = shallow.flatten_up_to(tree.unflatten([object()] * tree.num_leaves))
     return tuple(entry for entry, part in zip(entries, parts) for _ in jax.tree.leaves(part))
+
+
+def _has_empty_axis(symbolic: ir.Jaxpr, sizes: Mapping[str, int]) -> bool:
+    try:
+        return min(_at(dynamic_dimensions(symbolic.jaxpr), sizes)) <= 0
+    except ZeroDivisionError:  # a remainder was taken by the size of an empty axis
+        return True
 
 
 def _at(shape: Iterable[Any], sizes: Mapping[str, int]) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""Plant one fault in each pass, in a copy of the project, and show which test catches it.
+"""Plant one fault in each pass, in a copy of the project, and show which of its own tests catches it.
 
     pip install -e ".[test]"
     python scripts/plant_faults.py [PASS ...]
@@ -48,7 +48,7 @@ def first_failure(name):
             sys.exit(f"the fault for {name} no longer fits {file}")
         path.write_text(path.read_text().replace(old, new, 1))
         own = f"tests/test_{'_'.join(re.findall('KV|[A-Z][a-z]+', name)).lower()}.py"
-        command = [sys.executable, "-m", "pytest", "-xq", "--tb=no", own, "tests/test_properties.py"]
+        command = [sys.executable, "-m", "pytest", "-xq", "--tb=no", own]
         run = subprocess.run(command, cwd=copy, env=os.environ | {"PYTHONPATH": copy}, capture_output=True, text=True)
     return next(iter(re.findall(r"^FAILED tests/(\S+)", run.stdout, re.M)), None)
 

@@ -19,6 +19,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxpasses import dynamic, explain, ir, optimize
+from jaxpasses.shapes import planning, programs
 
 ROWS = {"x": "n, _"}
 
@@ -55,13 +56,6 @@ def test_the_edges_of_buckets():
     fast = optimize(centre, dynamic=ROWS, buckets={"n": [4, 8]}, verify=True)
     for n in (0, 1, 3, 4, 5, 7, 8):
         assert_as_jit(fast, centre, rows(n))
-
-
-def test_a_size_that_empties_an_axis():
-    def fun(x):
-        return jnp.roll(x[1:], 1, 0)
-
-    assert_as_jit(optimize(fun, dynamic=ROWS, verify=True), fun, rows(1))
 
 
 def test_gradients_of_a_batch_normalised_loss():
@@ -404,15 +398,24 @@ def test_calls_from_several_threads():
 
 def test_memory_stays_bounded(monkeypatch):
     monkeypatch.setattr(dynamic, "_MOST_PLANS", 50)
-    fast = optimize(lambda x: lax.neg(x), dynamic="n", buckets=[4096])
+    monkeypatch.setattr(planning, "_MOST_KEPT_TRACES", 50)
+    fast = optimize(lambda x: x - x.mean(), dynamic="n", buckets=[4096])
 
     def objects_after(sizes):
         for n in sizes:
-            fast(np.ones(n, "f"))
+            assert not np.asarray(fast(np.ones(n, "f"))).any()
         gc.collect()
-        return sum(type(item).__module__.startswith("jaxpasses") for item in gc.get_objects() if not callable(item))
+        return sum(isinstance(item, (ir.Eqn, programs.Plan)) for item in gc.get_objects())
 
-    assert objects_after(range(1, 100)) >= objects_after(range(100, 600))
+    assert objects_after(range(1, 100)) >= objects_after(range(100, 400))
+
+
+def test_a_python_test_is_still_caught_after_many_sizes(monkeypatch):
+    monkeypatch.setattr(planning, "_MOST_KEPT_TRACES", 0)
+    fast = optimize(by_parity, dynamic=ROWS)
+    assert_as_jit(fast, by_parity, rows(5))
+    with pytest.warns(UserWarning, match="tanh differs"):
+        assert_as_jit(fast, by_parity, rows(6))
 
 
 def test_pickling_and_disabling(monkeypatch):

@@ -102,3 +102,7 @@ def test_never_shares_effects():
     before = jax.make_jaxpr(fun)(X)
     after = SIMPLIFY(before, Context())
     assert [count(after, name) for name in ("get", "rng_uniform", "pure_callback")] == [2, 2, 2]
+
+
+def test_equations_that_differ_only_in_their_parameters_stay_apart():
+    assert_agree(Simplify(), lambda x: (x.sum(0), x.sum(1), x**2, x**3), (X[:, :64],))

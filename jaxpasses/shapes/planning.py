@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -25,6 +26,8 @@ from jaxpasses.shapes.specs import Layout, true_shape
 # For each name, the least size of its bucket and the bucket.
 Ranges = Mapping[str, tuple[int, int]]
 
+_MOST_KEPT_TRACES = 256
+
 
 class Family:
     """The calls that differ only in their dynamic sizes."""
@@ -45,6 +48,7 @@ class Family:
         self._traces: dict[tuple[str, ...], ir.Jaxpr | Obstacle] = {}
         self._programs: dict[tuple[Any, ...], Program | Obstacle] = {}
         self.last_was_confirmed = False
+        self._traced_sizes = 0
         types = tuple(
             (layout[leaf], aval.dtype, aval.weak_type, self._spread(leaf)) if leaf in layout else aval
             for leaf, aval in enumerate(call.avals)
@@ -69,16 +73,15 @@ class Family:
 
     def plan(self, call: Call, sizes: Mapping[str, int], launch: Launch | Obstacle) -> Plan:
         with ir.collector_paused():
-            # Even after an obstacle, so that the user's own errors are raised as under jit, with no warning.
-            concrete, tree = self._trace(call.avals)
             if isinstance(launch, Obstacle):
+                self._trace(call.avals)  # so that the user's own errors are raised as under jit, with no warning
                 return Plan(f"{listed(sizes)}; {launch}", launch)
             symbolic, erased = launch.program.symbolic, launch.program.erased
-            floats = self._confirm(launch.program, sizes, concrete)
+            concrete, tree, floats = self._trace_and_confirm(launch.program, call, sizes)
         self.last_was_confirmed = not isinstance(floats, Obstacle)
         if isinstance(floats, Obstacle):
             # JAX's own code takes other paths for empty arrays, which is no news to the user.
-            if _has_empty_axis(symbolic, sizes):
+            if min(_at(dynamic_dimensions(symbolic.jaxpr), sizes)) <= 0:
                 return Plan(f"{listed(sizes)} makes an array empty")
             return Plan(f"{listed(sizes)}; {floats}", floats)
         launch = dataclasses.replace(launch, scalars=[*launch.scalars, *floats])
@@ -90,6 +93,20 @@ class Family:
         bucket = listed(launch.program.buckets)
         summary = f"{listed(sizes)} runs as {bucket}, where {launch.padding:.0%} of the input is padding"
         return Plan(summary, None, launch, trims, tree)
+
+    def _trace_and_confirm(self, program: Program, call: Call, sizes: Mapping[str, int]) -> tuple[ir.Jaxpr, Any, Any]:
+        """JAX keeps for ever what its inner jits trace at each size. After many sizes, trace without them."""
+        self._traced_sizes += 1
+        # Without jit, a scan is unrolled.
+        if self._traced_sizes > _MOST_KEPT_TRACES and all(
+            e.primitive.name != "scan" for e in ir.walk(program.symbolic)
+        ):
+            with contextlib.suppress(Exception), jax.disable_jit():
+                concrete, tree = self._trace(call.avals)
+                if not isinstance(floats := self._confirm(program, sizes, concrete), Obstacle):
+                    return concrete, tree, floats
+        concrete, tree = self._trace(call.avals)
+        return concrete, tree, self._confirm(program, sizes, concrete)
 
     def _confirm(self, program: Program, sizes: Mapping[str, int], concrete: ir.Jaxpr) -> Sequence[Any] | Obstacle:
         """The values of the program's floats, if it is the right program at these sizes."""
@@ -106,7 +123,7 @@ class Family:
         return obstacles.from_difference(found.difference, self._pipeline.origin)
 
     def _failed(self, error: Exception) -> Obstacle:
-        if self._pipeline.verify and not isinstance(error, (NotImplementedError, ZeroDivisionError)):
+        if self._pipeline.verify and not isinstance(error, NotImplementedError):
             raise error
         return obstacles.from_error(error, self._pipeline.origin)
 
@@ -190,13 +207,6 @@ def _per_leaf(prefix: Any, tree: Any) -> tuple[Any, ...]:
     entries, shallow = jax.tree.flatten(prefix, is_leaf=lambda entry: entry is None)
     parts = shallow.flatten_up_to(tree.unflatten([object()] * tree.num_leaves))
     return tuple(entry for entry, part in zip(entries, parts) for _ in jax.tree.leaves(part))
-
-
-def _has_empty_axis(symbolic: ir.Jaxpr, sizes: Mapping[str, int]) -> bool:
-    try:
-        return min(_at(dynamic_dimensions(symbolic.jaxpr), sizes)) <= 0
-    except ZeroDivisionError:  # a remainder was taken by the size of an empty axis
-        return True
 
 
 def _at(shape: Iterable[Any], sizes: Mapping[str, int]) -> tuple[int, ...]:

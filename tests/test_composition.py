@@ -149,6 +149,15 @@ def test_checkifys_automatic_checks_see_inside(wrap):
     assert "out-of-bounds" in error.get()
 
 
+def test_checkify_keeps_results_that_are_arguments_or_constants_and_errors_from_before():
+    def outer(inner):
+        return lambda x: (jnp.log(x - 9), inner(lambda x: (x, 2.0, X, 1 / x))(x), inner(lambda x: x)(x))
+
+    want, got = (checkify.checkify(outer(inner), checkify.all_checks)(X) for inner in (jax.jit, optimize))
+    assert got[0].get() == want[0].get() and "log" in got[0].get()
+    assert_close(got[1], want[1])
+
+
 def test_a_users_check_in_a_discarded_arm_still_fires():
     def fun(flag, x):
         y = tower(x)

@@ -3,8 +3,7 @@
 A `cond` made too early can be batched by an outer `vmap`, and is then far slower than the `where` it
 replaced. So `optimize` stages the user's program unchanged, inside the primitive defined here:
 
-- `vmap` batches the body and wraps it again;
-- `checkify` instruments the body and wraps it again, as for any primitive with a `call_jaxpr`;
+- `vmap` batches the body, `checkify` instruments it, and both wrap it again;
 - derivatives, and interpreters that we do not know, get the body's own equations;
 - lowering, which knows the platform and the devices, rewrites the body.
 """
@@ -110,12 +109,6 @@ def absorb_deferred_calls(jaxpr: Jaxpr, absorbs: Callable[[Rewriter | None], boo
 class _DeferredCall(core.Primitive):
     multiple_results = True
 
-    def bind(self, *args: Any, **params: Any) -> Any:
-        if "subfuns" in params:
-            (instrumented,) = params["subfuns"]
-            return _call_deferred(lambda: instrumented.call_wrapped(*args), params["rewriter"])
-        return super().bind(*args, **params)
-
     def bind_with_trace(self, trace: Any, args: Any, avals: Any, params: Any, /) -> Any:
         # JAX exports neither class. They only stage or batch; every other trace interprets.
         if type(trace).__name__ in ("DynamicJaxprTrace", "BatchTrace"):
@@ -214,6 +207,20 @@ def _discharge(*args: Any, call_jaxpr: Jaxpr, rewriter: Rewriter) -> tuple[list[
     return [next(last_values) if back else None for back in returned], results[: len(call_jaxpr.outvars)]
 
 
+def _checkify(*args: Any, call_jaxpr: Jaxpr, rewriter: Rewriter) -> Any:
+    """Borrow jit's rule. What precedes the operands varies by release, and is passed on as it is."""
+    split = len(args) - len(call_jaxpr.invars)
+
+    def checked() -> Any:
+        as_jit = build.trace(jax.jit(core.jaxpr_as_fun(call_jaxpr)), call_jaxpr.in_avals)
+        (call,) = as_jit.eqns
+        operands = build.Values.entering(as_jit, args[split:]).read_all(call.invars)
+        return private.checkify_rules[call.primitive](*args[:split], *operands, **call.params)
+
+    traced, tree = build.trace_tree(checked, [], lower=False)
+    return jax.tree.unflatten(tree, _defer(_without_jit(traced), rewriter))
+
+
 _reveal_p = core.Primitive("reveal")
 _reveal_p.multiple_results = True
 batching.fancy_primitive_batchers[_reveal_p] = _reveal
@@ -225,3 +232,4 @@ batching.fancy_primitive_batchers[optimized_p] = _batch
 ad.primitive_transposes[optimized_p] = _transpose
 partial_eval.dce_rules[optimized_p] = partial_eval.dce_jaxpr_closed_call_rule
 private.register_discharge_rule(optimized_p)(_discharge)
+private.checkify_rules[optimized_p] = _checkify

@@ -96,16 +96,17 @@ def check(case):
 
 def _check_effects(case, decorate, calls):
     def observe(decorate, calls):
-        log = []
+        log = programs.Log()
         compiled = decorate(programs.as_function(case.program, log=log))
         results = jax.block_until_ready([compiled(*args) for args in calls])
         jax.effects_barrier()
-        return results, [tag for tag, _ in log], [value for _, value in log]
+        return results, [tag for tag, _ in log], [value for _, value in log], log.pure_calls
 
     got, want = observe(decorate, calls), observe(jax.jit, calls)
     with jax.disable_jit():
-        results, order, logged = observe(lambda fun: fun, calls[:2])
+        results, order, logged, _ = observe(lambda fun: fun, calls[:2])
     assert got[1] == want[1] and got[1][: len(order)] == order
+    assert got[3] >= want[3], "a pure callback was dropped"
     assert_close((got[0], got[2]), (want[0], want[2]))
     assert_close((got[0][:2], got[2][: len(order)]), (results, logged))
 

@@ -104,13 +104,19 @@ effectful_programs = blocks(arithmetic | effects, 2) | st.lists(
 )
 
 
-@dataclasses.dataclass(frozen=True)
+class Log(list):
+    """What the ordered callbacks saw, and how often the pure ones ran."""
+
+    pure_calls = 0
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Machine:
     """Runs statements. `scalars` holds n, m and f."""
 
     scalars: dict
     refs: tuple = ()
-    log: list | None = None
+    log: Log | None = None
     differentiable: bool = False
 
     def test(self, predicate):
@@ -188,7 +194,7 @@ class Machine:
             case (("read" | "write" | "accumulate" | "log" | "pure_callback"), _, _) if not self.refs:
                 pass
             case "pure_callback", register, _:
-                values[register] = jax.pure_callback(lambda x: np.array(x)[::-1], values[register], values[register])
+                values[register] = jax.pure_callback(self.reverse, values[register], values[register])
             case "read", register, ref:
                 values[register] = self.refs[ref][...]
             case "write", register, ref:
@@ -200,6 +206,10 @@ class Machine:
             case name, target, a, b:
                 values[target] = OPERATIONS[name](values[a], values[b])
         return values
+
+    def reverse(self, x):
+        self.log.pure_calls += 1
+        return np.array(x)[::-1]
 
     def with_m(self, m):
         return dataclasses.replace(self, scalars={**self.scalars, "m": m})
@@ -243,7 +253,7 @@ def decode(x, write, read, mask, layers, batch):
 
 
 def as_function(program, *, log=None, differentiable=False):
-    """A function of n, m, f, a 3 x WIDTH array and a payload. With `log`, it has refs and appends to that list."""
+    """A function of n, m, f, a 3 x WIDTH array and a payload. With `log`, it has refs and appends to it."""
 
     def fun(n, m, f, x, payload):
         refs = () if log is None else (jax.new_ref(x[0] * 3), jax.new_ref(x[1] - 2))

@@ -270,3 +270,30 @@ def test_high_level_primitives_and_random_keys():
 def test_64_bit_types():
     with jax.enable_x64():
         jaxpasses.testing.assert_equivalent(lambda n, x: (n > 2**40) * tower(x), np.int64(2**41), np.float64(X))
+
+
+def in_a_loop(step):
+    return lambda p, x, call: lax.fori_loop(0, 3, lambda _, x: step(p, x, call), x)
+
+
+def restacked(p, x, call):
+    return lax.fori_loop(0, 2 + p, lambda _, s: jnp.stack([s[0] + 1, call(s[1])]), jnp.stack([x, x]))[0]
+
+
+@pytest.mark.parametrize(
+    "fun",
+    [
+        lambda p, x, call: jnp.where(p, tower(jnp.where(p, x, call(x))), x),
+        lambda p, x, call: jnp.where(p, x, p * tower(call(x))),
+        lambda p, x, call: lax.cond(p, lambda y: x, lambda y: y, lax.cond(p, call, tower, x)),
+        in_a_loop(lambda p, x, call: lax.cond(p, lambda y: y, lambda y: x + 1, call(x))),
+        restacked,
+    ],
+)
+def test_a_pure_callback_runs_although_its_result_is_never_chosen(fun):
+    def counts(decorate):
+        calls = []
+        compiled = decorate(lambda p, x: fun(p, x, lambda y: jax.pure_callback(lambda y: calls.append(1) or y, y, y)))
+        return [(jax.block_until_ready(compiled(flag, X)), len(calls))[1] for flag in (True, False)]
+
+    assert counts(optimize) == counts(jax.jit) != [0, 0]

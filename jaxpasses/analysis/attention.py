@@ -20,7 +20,7 @@ from jaxpasses.analysis.terms import Terms
 # The contract's bound: a bias this low hides a position whatever its score.
 MASKING_BIAS = -1e9
 
-_VIEWS = frozenset({"broadcast_in_dim", "copy", "name", "pvary", "reshape", "squeeze", "stop_gradient", "transpose"})
+_VIEWS = families.IDENTICAL | families.REARRANGING
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,9 +75,8 @@ class AttentionFinder:
         if maximum is None or not isinstance(scores, ir.Var) or not isinstance(peak, ir.Var):
             return None
         (axis,) = maximum.params["axes"]
-        if not ir.shape(scores) == ir.shape(maximum.invars[0]) == ir.shape(shift.outvars[0]) or not self._is_flat(
-            peak, axis
-        ):
+        same_shapes = ir.shape(scores) == ir.shape(maximum.invars[0]) == ir.shape(shift.outvars[0])
+        if not same_shapes or not self._is_flat(peak, axis):
             return None
         masks, floor = self._masks(scores, axis)
         return self._follow(exp, shift, peak, axis, masks, floor) if masks else None

@@ -11,15 +11,15 @@ import jax
 from jaxpasses import ir
 from jaxpasses.analysis import families
 from jaxpasses.analysis.axes import AxisTable, moved_block
+from jaxpasses.analysis.families import WRITES
 from jaxpasses.analysis.terms import Terms
-from jaxpasses.analysis.writes import WRITES
 
 # A value's axes, in the order in which they are stored.
 Order = tuple[int, ...]
 
 # The result has the first operand's axes, in their places.
 SAME_AXES = WRITES | {"concatenate", "dynamic_slice", "pad", "slice"}
-REGROUPING = frozenset({"broadcast_in_dim", "gather", "reshape", "squeeze", "transpose"})
+REGROUPING = families.REARRANGING | {"gather"}
 NESTING = frozenset({"cond", "jit", "remat2", "scan", "while"})
 
 
@@ -96,16 +96,8 @@ class BufferGraph:
                 if name in WRITES and in_loop:
                     self._writes.append((eqn, _moving_axes(eqn, terms, self._table), scope.runs))
             elif name in REGROUPING:
-                source, (labels, *_), (result_labels,) = (
-                    eqn.invars[0],
-                    self._table[eqn].operands,
-                    self._table[eqn].results,
-                )
-                axes = {
-                    axis: result_labels.index(x)
-                    for axis, x in enumerate(labels)
-                    if x is not None and x in result_labels
-                }
+                source, old, new = eqn.invars[0], self._table[eqn].operands[0], self._table[eqn].results[0]
+                axes = {axis: new.index(label) for axis, label in enumerate(old) if label is not None and label in new}
                 grows = ir.size(eqn.outvars[0]) > ir.size(source) and name == "broadcast_in_dim"
                 self._broadcasts.update(eqn.outvars if grows else ())
                 self._link(source, eqn.outvars[0], axes, both_ways=in_loop and not grows)

@@ -47,6 +47,19 @@ def has_undeclared_effect(eqn: ir.Eqn) -> bool:
     return bool(_traits(eqn) & _UNDECLARED)
 
 
+def first_lost(before: ir.Jaxpr, after: ir.Jaxpr) -> ir.Eqn | None:
+    """An equation with such an effect that `before` has and `after` lacks."""
+
+    def undeclared(jaxpr: ir.Jaxpr) -> list[ir.Eqn]:
+        return [eqn for eqn in ir.walk(jaxpr) if eqn.primitive.name in _OBSERVABLE]
+
+    if not any(map(has_undeclared_effect, before.eqns)):
+        return None
+    old, new = undeclared(before), undeclared(after)
+    kept = set(map(ir.source, new))
+    return min(old, key=lambda eqn: ir.source(eqn) in kept) if len(new) < len(old) else None
+
+
 def first_visible(jaxpr: ir.Jaxpr) -> ir.Eqn | None:
     """An equation that shows outside the program how often it ran: a print, an I/O callback, a write to a ref."""
     outside = {var for var in (*jaxpr.invars, *jaxpr.constvars) if ir.is_ref(var)}

@@ -15,10 +15,13 @@ DEAR_ELEMENTWISE = frozenset(
 )
 ELEMENTWISE = CHEAP_ELEMENTWISE | MODERATE_ELEMENTWISE | DEAR_ELEMENTWISE
 
+# These give their operand's values as they are, and these give all of them along other axes.
+IDENTICAL = frozenset("copy name pvary stop_gradient".split())
+REARRANGING = frozenset("broadcast_in_dim reshape squeeze transpose".split())
 # These change where elements are and compute nothing. XLA fuses them into their users.
-VIEWS = frozenset(
-    """bitcast_convert_type broadcast_in_dim concatenate copy dynamic_slice iota name pad pvary random_unwrap
-    random_wrap reshape rev slice split squeeze stack stop_gradient tile transpose unstack""".split()
+VIEWS = (IDENTICAL | REARRANGING).union(
+    """bitcast_convert_type concatenate dynamic_slice iota pad random_unwrap random_wrap rev slice split stack tile
+    unstack""".split()
 )
 FUSIBLE = ELEMENTWISE | VIEWS
 
@@ -27,6 +30,7 @@ REDUCTIONS = frozenset(
 )
 CUMULATIVE = frozenset("cumlogsumexp cummax cummin cumprod cumsum".split())
 SCATTERS = frozenset("scatter scatter-add scatter-max scatter-min scatter-mul scatter-sub".split())
+WRITES = SCATTERS | {"dynamic_update_slice"}
 RANDOM = frozenset("random_bits random_fold_in random_seed random_split threefry2x32".split())
 FACTORIZATIONS = frozenset("cholesky eig eigh geqrf householder_product lu qr schur svd triangular_solve".split())
 WINDOWS = frozenset(

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 
 from jaxpasses import ir
+from jaxpasses.analysis import families
 from jaxpasses.analysis.dependence import DependenceGraph
 from jaxpasses.analysis.terms import Term, Terms
 
@@ -19,10 +20,10 @@ _PRODUCTS = frozenset({"mul", "dot_general", "conv_general_dilated"})
 # The operands that must all be zero for the result to be.
 _LINEAR = {
     **dict.fromkeys(["add", "add_any", "sub", "concatenate", "stack", "pad"], slice(None)),
+    **dict.fromkeys(families.REARRANGING, slice(1)),
+    **dict.fromkeys("copy dynamic_slice pvary rev slice split unstack".split(), slice(1)),
     **dict.fromkeys(
-        """broadcast_in_dim copy cumsum dynamic_slice neg pvary reduce_precision reduce_sum reduce_window_sum
-        reshape rev select_and_scatter_add slice split squeeze transpose unstack""".split(),
-        slice(1),
+        "cumsum neg reduce_precision reduce_sum reduce_window_sum select_and_scatter_add".split(), slice(1)
     ),
     "select_n": slice(1, None),
     "dynamic_update_slice": slice(2),

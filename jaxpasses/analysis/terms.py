@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpasses import ir
-from jaxpasses.analysis import effects, memo, ranges
+from jaxpasses.analysis import effects, families, memo, ranges
 from jaxpasses.analysis.ranges import EQUAL, GREATER, LESS, UNORDERED, Range
 
 # Deeper terms keep their name and lose their structure, which bounds every recursion over them.
@@ -322,8 +322,8 @@ def _first_true(terms: Terms, eqn: ir.Eqn, stack: Term) -> Term | None:
 
 
 _RULES: dict[str, Callable[..., Term | None]] = {
-    **dict.fromkeys(["copy", "stop_gradient", "name", "pvary"], _same),
-    **dict.fromkeys(["broadcast_in_dim", "reshape", "squeeze", "transpose"], _rearranged),
+    **dict.fromkeys(families.IDENTICAL, _same),
+    **dict.fromkeys(families.REARRANGING, _rearranged),
     **dict.fromkeys(["not", "and", "or", "xor"], _logic),
     **dict.fromkeys(["add", "sub", "mul", "min", "max"], _arithmetic),
     **dict.fromkeys(_COMPARISONS, _compare),

@@ -9,13 +9,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from jaxpasses import ir
-from jaxpasses.analysis import families
 from jaxpasses.analysis.dependence import DependenceGraph
 from jaxpasses.analysis.facts import Facts
+from jaxpasses.analysis.families import WRITES
 from jaxpasses.analysis.lanes import Lanes, find_lanes, is_guard
 from jaxpasses.analysis.terms import Terms
 
-WRITES = families.SCATTERS | {"dynamic_update_slice"}
 _LONGEST_CHAIN = 32
 
 

@@ -1,6 +1,7 @@
 """Read, walk and build jaxprs. This is the only package that knows how JAX's releases differ."""
 
 from jaxpasses.ir.bodies import (
+    CALLS,
     Body,
     Scope,
     as_closed,

@@ -26,6 +26,8 @@ _BODY_PARAMS = {
     "custom_jvp_call": ("call_jaxpr",),
     "custom_vjp_call": ("call_jaxpr",),
 }
+# These run their one body once, on their operands as they are.
+CALLS = frozenset(_BODY_PARAMS) - {"cond", "while", "scan", "shard_map"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,13 +120,9 @@ def scan_like(eqn: Eqn, step: Callable[..., Any], start: Any, xs: Any) -> tuple[
 def carries(eqn: Eqn) -> dict[int, int]:
     """By the position of each operand that a loop carries, the position of the result that it becomes."""
     name, positions = eqn.primitive.name, range(len(eqn.invars))
-    carried = (
-        while_operands(eqn, positions)[2]
-        if name == "while"
-        else scan_operands(eqn, positions)[1]
-        if name == "scan"
-        else []
-    )
+    if name not in ("while", "scan"):
+        return {}
+    carried = while_operands(eqn, positions)[2] if name == "while" else scan_operands(eqn, positions)[1]
     return {position: result for result, position in enumerate(carried)}
 
 

@@ -5,19 +5,30 @@ from __future__ import annotations
 import abc
 import dataclasses
 import numbers
+from typing import ClassVar
 
 from jaxpasses import ir
+from jaxpasses.analysis import effects
 from jaxpasses.context import Context
 
 
 class Pass(abc.ABC):
     """A built-in pass. `rewrite` sees a program with no plain calls and no dead code."""
 
+    # Whether it deletes branches that can never run, and with them their callbacks.
+    _prunes: ClassVar[bool] = False
+
     def __call__(self, jaxpr: ir.Jaxpr, context: Context) -> ir.Jaxpr:
-        context = dataclasses.replace(context, pass_name=type(self).__name__)
+        context, reported = dataclasses.replace(context, pass_name=type(self).__name__), len(context.remarks)
         flat = ir.flatten(jaxpr, differentiable=context.differentiable)
-        rewritten = self.rewrite(flat, context)
-        return jaxpr if rewritten is flat else ir.drop_dead_code(rewritten)
+        if (rewritten := self.rewrite(flat, context)) is flat:
+            return jaxpr
+        live = ir.drop_dead_code(rewritten)
+        if self._prunes or (lost := effects.first_lost(flat, live)) is None:
+            return live
+        del context.remarks[reported:]
+        context.missed(lost, f"after the rewrite nothing would read this {lost.primitive.name}, so it would not run")
+        return jaxpr
 
     @abc.abstractmethod
     def rewrite(self, jaxpr: ir.Jaxpr, context: Context) -> ir.Jaxpr: ...

@@ -16,7 +16,7 @@ from jax import lax
 
 from jaxpasses import ir
 from jaxpasses.analysis.dependence import DependenceGraph
-from jaxpasses.analysis.writes import WRITES
+from jaxpasses.analysis.families import WRITES
 from jaxpasses.context import Context
 
 # The position of an input among a scan's stacked ones, and the writes that make a result of it.
@@ -51,13 +51,8 @@ def _written_inputs(eqn: ir.Eqn, least_bytes: float) -> dict[int, _Chain]:
             atom, writes = write.invars[0], [write, *writes]
         written = sum(ir.size(operand) for write in writes for operand in write.invars[1:])
         is_free = atom in inputs and all(inputs.index(atom) != other for other, _ in chains.values())
-        if (
-            writes
-            and is_free
-            and ir.nbytes(atom) >= least_bytes
-            and 4 * written <= ir.size(atom)
-            and ir.is_unsharded(atom)
-        ):
+        pays = ir.nbytes(atom) >= least_bytes and 4 * written <= ir.size(atom)
+        if writes and is_free and pays and ir.is_unsharded(atom):
             chains[position] = inputs.index(atom), writes
     return chains if eqn.params["length"] else {}
 

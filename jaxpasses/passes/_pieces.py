@@ -12,12 +12,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxpasses import ir
+from jaxpasses.analysis import families
 from jaxpasses.analysis.axes import AxisTable
 from jaxpasses.analysis.dependence import DependenceGraph
+from jaxpasses.analysis.families import WRITES
 from jaxpasses.analysis.terms import Terms
-from jaxpasses.analysis.writes import WRITES
 
-_VIEWS = frozenset({"broadcast_in_dim", "copy", "reshape", "slice", "squeeze", "transpose"})
+_VIEWS = families.REARRANGING | {"copy", "slice"}
 
 
 class Pieces:
@@ -147,10 +148,6 @@ class Pieces:
             column, known = indices[..., i : i + 1], 0 if indexed == axis else self._component(scatter.invars[1], i)
             columns.append(column if known is None else jnp.full_like(column, known))
         return jnp.concatenate(columns, -1)
-
-
-def stacking_axes(pieces: Pieces, result: ir.Atom) -> list[tuple[int, ir.Eqn]]:
-    return [(axis, eqn) for axis, eqn, _ in pieces.makers(result)]
 
 
 def _unstacks(eqn: ir.Eqn, axis: int) -> bool:

@@ -11,8 +11,8 @@ from jax import lax
 from jaxpasses import ir
 from jaxpasses.analysis.axes import apply_moved
 from jaxpasses.analysis.caches import Cache, Order, can_enter
+from jaxpasses.analysis.families import WRITES
 from jaxpasses.analysis.scopes import KV_CACHE
-from jaxpasses.analysis.writes import WRITES
 
 
 class Storage:

@@ -2,8 +2,8 @@
 
     scan(lambda c: cond(p, f, g, c))   ->   cond(p, lambda: scan(f), lambda: scan(g))
 
-Always legal. It repeats the rest of the loop's body, so it is made only where that is small and the cond
-takes a fair share of each iteration.
+Legal unless the loop holds a `pure_callback`. It repeats the rest of the loop's body, so it is made only
+where that is small and the cond takes a fair share of each iteration.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxpasses import ir
-from jaxpasses.analysis import cost, devices, families
+from jaxpasses.analysis import cost, devices, effects, families
 from jaxpasses.analysis.choices import Choice, choices_by_predicate
 from jaxpasses.analysis.dependence import DependenceGraph
 from jaxpasses.analysis.terms import Terms
@@ -47,7 +47,8 @@ def _plan(body: ir.Body, context: Context, max_copies: int) -> tuple[list[Choice
         conds = [choice for choice in group if choice.kind == "cond"]
         if conds and (conds[0].selector in fixed or graph.producer.get(conds[0].selector) in invariant):
             groups.append(conds)
-    if not groups or devices.is_partly_manual(body.parent):
+    # In one copy of the loop, nothing might read a callback's result.
+    if not groups or devices.is_partly_manual(body.parent) or effects.has_undeclared_effect(body.parent):
         return None
     conds, machine = groups[0], cost.machine(context.platform)
     predicate = [graph.eqns[node] for node in sorted(graph.ancestors(graph.producers([conds[0].selector])))]

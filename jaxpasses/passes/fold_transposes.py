@@ -52,9 +52,8 @@ class FoldTransposes(Pass):
                     folds = pays and _rows(eqn, 1 - side) <= most_rows
                     sources.append(see_through_transposes(atom, graph) if folds else Transposed.plain(atom))
             if any(source.moves for source in sources):
-                builder.emit(
-                    eqn.outvars, [source.atom for source in sources], functools.partial(_dot, eqn, sources), eqn
-                )
+                inputs = [source.atom for source in sources]
+                builder.emit(eqn.outvars, inputs, functools.partial(_dot, eqn, sources), eqn)
                 context.applied(eqn, "this product reads its matrix as it is stored, without the transpose")
             elif sources and context.platform == "cpu" and _is_gathered_by_element(eqn, machine):
                 builder.emit(eqn.outvars, eqn.invars, functools.partial(_swapped, eqn), eqn)

@@ -23,9 +23,10 @@ from jaxpasses import ir
 from jaxpasses.analysis import cost, devices, effects
 from jaxpasses.analysis.axes import AxisTable
 from jaxpasses.analysis.dependence import DependenceGraph
-from jaxpasses.analysis.ranges import range_of_dtype
+from jaxpasses.analysis.families import WRITES
+from jaxpasses.analysis.identities import identity
 from jaxpasses.analysis.terms import Terms
-from jaxpasses.analysis.writes import WRITES, SelectedWrites, match_selected_writes
+from jaxpasses.analysis.writes import SelectedWrites, match_selected_writes
 from jaxpasses.context import Context
 from jaxpasses.passes._base import Pass
 from jaxpasses.passes._lane_loop import spread
@@ -58,9 +59,8 @@ class NarrowSelects(Pass):
                     operands = [atom for write in found.writes for atom in write.eqn.invars[1:]]
                     inputs = [found.lanes.source, found.buffer.var, *operands]
                     builder.emit(eqn.outvars, inputs, functools.partial(_narrowed, found), eqn)
-                    context.applied(
-                        eqn, f"selects the {found.written} elements written, not all {ir.size(eqn.outvars[0])}"
-                    )
+                    size = ir.size(eqn.outvars[0])
+                    context.applied(eqn, f"selects the {found.written} elements written, not all {size}")
                 else:
                     builder.keep(eqn)
             if (narrowed := builder.finish()) is jaxpr:
@@ -159,7 +159,7 @@ def _masked_write(write: ir.Eqn, position: int, operands: list[Any], flags: jax.
     if name in ("scatter", "dynamic_update_slice"):
         idle = _read_back(write, buffer, operands)
     else:
-        idle = jnp.full_like(update, _identity(name, update.dtype))
+        idle = jnp.full_like(update, np.array(identity(name, update.dtype, keeps_minus_zero=True), update.dtype))
     operands[position] = lax.select(mask, update, idle)
     return ir.bind(write, operands)[0]
 
@@ -184,14 +184,3 @@ def _read_back(write: ir.Eqn, array: Any, operands: Sequence[Any]) -> Any:
         numbers.scatter_indices_batching_dims,
     )
     return lax.gather(jnp.broadcast_to(array, shape), indices, gather, sizes, mode="clip")
-
-
-def _identity(scatter: str, dtype: Any) -> Any:
-    """The update that changes nothing, not even the sign of a zero."""
-    if jnp.issubdtype(dtype, jnp.floating):
-        least, most, zero = -np.inf, np.inf, -0.0
-    else:
-        span = range_of_dtype(dtype)
-        least, most, zero = span.low, span.high, 0
-    values = {"scatter-add": zero, "scatter-sub": 0, "scatter-mul": 1, "scatter-min": most, "scatter-max": least}
-    return np.array(values[scatter], dtype)

@@ -21,5 +21,7 @@ from jaxpasses.passes._resolve import resolve_choices
 class PruneSwitches(Pass):
     """Inside a branch, resolve every cond, switch and select that the branch has decided."""
 
+    _prunes = True
+
     def rewrite(self, jaxpr: ir.Jaxpr, context: Context) -> ir.Jaxpr:
         return resolve_choices(jaxpr, context, learn=True)

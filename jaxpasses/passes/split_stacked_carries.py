@@ -17,11 +17,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxpasses import ir
-from jaxpasses.analysis import cost
+from jaxpasses.analysis import cost, effects
 from jaxpasses.context import Context
 from jaxpasses.passes._base import Pass
 from jaxpasses.passes._layer_scan import carry_scanned_buffers
-from jaxpasses.passes._pieces import Pieces, stacking_axes
+from jaxpasses.passes._pieces import Pieces
 
 _MOST_PIECES = 256
 
@@ -65,20 +65,17 @@ def _split_loops(jaxpr: ir.Jaxpr, least_bytes: float, context: Context) -> ir.Ja
 def _plan(eqn: ir.Eqn, least_bytes: float, context: Context) -> tuple[dict[int, int], list[Pieces]] | None:
     """The axis along which to split each of some carries, and how each body then runs."""
     bodies = ir.bodies(eqn)
-    if len(bodies) > 1 and ir.shape(bodies[0].jaxpr.outvars[0]):
+    is_vmapped_while = len(bodies) > 1 and ir.shape(bodies[0].jaxpr.outvars[0])
+    # XLA drops a piece that nothing reads, and with it a callback that makes that piece.
+    if is_vmapped_while or effects.has_undeclared_effect(eqn):
         return None
     axes: dict[int, int] = {}
     plans = [Pieces(body.jaxpr) for body in bodies]
     for position, carry in ir.carries(eqn).items():
         var, result = eqn.outvars[carry], bodies[-1].jaxpr.outvars[carry]
-        if (
-            not ir.is_array(var)
-            or ir.nbytes(var) < 2 * least_bytes
-            or not ir.has_static_shape(var)
-            or not ir.is_unsharded(var)
-        ):
+        if not (ir.is_unsharded(var) and ir.has_static_shape(var)) or ir.nbytes(var) < 2 * least_bytes:
             continue
-        for axis, maker in stacking_axes(plans[-1], result):
+        for axis, maker, _ in plans[-1].makers(result):
             count = ir.shape(var)[axis]
             if not 1 < count <= _MOST_PIECES or ir.nbytes(var) < count * least_bytes:
                 continue

@@ -14,8 +14,8 @@ import functools
 from jaxpasses import ir
 from jaxpasses.analysis import cost
 from jaxpasses.analysis.caches import BufferGraph, Cache, Order
+from jaxpasses.analysis.families import WRITES
 from jaxpasses.analysis.scopes import KV_CACHE
-from jaxpasses.analysis.writes import WRITES
 from jaxpasses.context import Context
 from jaxpasses.passes._base import Pass
 from jaxpasses.passes._storage import Storage
@@ -63,10 +63,8 @@ class TransposeKVCache(Pass):
             rewritten = storage.rewrite(jaxpr, loops[0])
             if not storage.obstacles:
                 for cache, orders in plans.items():
-                    shapes = ir.shape(cache.var), _stored_shape(cache.var, orders[cache.var])
-                    context.applied(
-                        cache.write, "the cache {} is stored as {} and read in place".format(*map(list, shapes))
-                    )
+                    old, new = list(ir.shape(cache.var)), _stored_shape(cache.var, orders[cache.var])
+                    context.applied(cache.write, f"the cache {old} is stored as {new} and read in place")
                 return rewritten
             for cache, eqn in storage.obstacles.items():
                 use = f"{eqn.primitive.name} at {ir.short_source(eqn)}"
@@ -75,12 +73,8 @@ class TransposeKVCache(Pass):
         return jaxpr
 
     def _order(self, cache: Cache, machine: cost.Machine) -> Order | None:
-        shape = ir.shape(cache.var)
-        if (
-            not ir.has_static_shape(cache.var)
-            or not ir.is_unsharded(cache.var)
-            or cache.reads < (2 if self.order else _LEAST_READS)
-        ):
+        shape, least_reads = ir.shape(cache.var), 2 if self.order else _LEAST_READS
+        if not (ir.has_static_shape(cache.var) and ir.is_unsharded(cache.var)) or cache.reads < least_reads:
             return None
         others = [axis for axis in range(len(shape)) if axis not in (cache.sequence, cache.feature)]
         heads = others[-1:] if len(others) > 1 or others > [cache.sequence] else []
@@ -92,5 +86,5 @@ class TransposeKVCache(Pass):
         return order if changes and (self.order or machine.traffic([cache.var]) > 2 * machine.kernel) else None
 
 
-def _stored_shape(var: ir.Var, order: Order) -> tuple[int, ...]:
-    return tuple(size for axis in order if (size := ir.shape(var)[axis]) != 1)
+def _stored_shape(var: ir.Var, order: Order) -> list[int]:
+    return [size for axis in order if (size := ir.shape(var)[axis]) != 1]

@@ -69,11 +69,8 @@ class WindowAttention(Pass):
         names = {eqn.primitive.name for eqn in jaxpr.eqns}
         if not {"exp", "dot_general", "reduce_max"} <= names or ATTENTION_WINDOW in scope.names:
             return jaxpr
-        graph, terms, table = (
-            DependenceGraph.of(jaxpr, differentiable=context.differentiable),
-            Terms.of(jaxpr),
-            AxisTable(),
-        )
+        graph = DependenceGraph.of(jaxpr, differentiable=context.differentiable)
+        terms, table = Terms.of(jaxpr), AxisTable()
         finder, fixed = AttentionFinder(graph, terms, table), _branching.hoisted_nodes(graph, scope)
         plans: dict[tuple[int, ...], Windowed] = {}
         for eqn in jaxpr.eqns:
@@ -88,9 +85,8 @@ class WindowAttention(Pass):
                 masks = [(mask, find_lanes(mask.operand, graph, terms)) for mask in attention.masks]
                 plans[tuple(attention.nodes)] = Windowed(attention, slicing, masks, windows)
                 fixed.update(attention.nodes)
-        return _branching.replace_groups(
-            jaxpr, graph, {nodes: functools.partial(p.emit, context) for nodes, p in plans.items()}
-        )
+        emitters = {nodes: functools.partial(plan.emit, context) for nodes, plan in plans.items()}
+        return _branching.replace_groups(jaxpr, graph, emitters)
 
     def _windows(
         self, attention: Attention, slicing: Slicing, jaxpr: ir.Jaxpr, count: int, machine: cost.Machine

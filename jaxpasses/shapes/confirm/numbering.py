@@ -22,7 +22,6 @@ Value = View | np.ndarray
 _IDENTITIES = frozenset({"copy", "name", "reshape", "squeeze", "stop_gradient"})
 _PICKING = frozenset({"broadcast_in_dim", "rev", "slice", "transpose"})
 # What remains of them once derivatives are taken is their body.
-_CALLS = frozenset({"closed_call", "custom_jvp_call", "custom_vjp_call", "eval_jaxpr", "jit", "remat2"})
 
 
 class Comparison(NamedTuple):
@@ -158,7 +157,7 @@ class _Program:
         name = eqn.primitive.name
         if name == "custom_linear_solve" and (solver := ir.plain_body(eqn)):
             return self._inline(solver, operands)
-        if name in _CALLS:
+        if name in ir.CALLS:
             return self._inline(ir.bodies(eqn)[0].jaxpr, operands)
         if name == "optimized":
             return self._inline(eqn.params["call_jaxpr"], operands)

@@ -10,8 +10,8 @@ from jax import lax
 
 from jaxpasses import ir
 from jaxpasses.analysis import families
+from jaxpasses.analysis.identities import identity
 from jaxpasses.shapes.padding import Dim, Sizes, fit, is_dynamic, positions
-from jaxpasses.shapes.rules.mixing import identity
 
 _DROP = lax.GatherScatterMode.FILL_OR_DROP
 # Gather fills, and scatter drops, a window that starts here.

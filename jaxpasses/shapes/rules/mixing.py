@@ -11,34 +11,11 @@ from jax import lax
 
 from jaxpasses import ir
 from jaxpasses.analysis import axes, families
+from jaxpasses.analysis.identities import identity
 from jaxpasses.shapes.padding import NoExactRule, Sizes, fit, is_dynamic
 
 # These iterate until they converge, which garbage may never do.
 _ITERATIVE = families.FACTORIZATIONS | {"igamma", "igammac", "igamma_grad_a", "random_gamma", "zeta"}
-
-
-def identity(name: str, dtype: Any) -> Any:
-    """The value that a primitive which combines values can take in without changing its result."""
-    if name.endswith(("prod", "mul")):
-        return 1
-    if name.endswith("and"):
-        return ~np.zeros((), dtype)
-    if name.endswith(("max", "logsumexp", "min")):
-        return _extreme(dtype, highest=name.endswith("min"))
-    return 0
-
-
-def _extreme(dtype: Any, *, highest: bool) -> Any:
-    if dtype == np.bool_:
-        return highest
-    if jnp.issubdtype(dtype, jnp.integer):
-        return jnp.iinfo(dtype).max if highest else jnp.iinfo(dtype).min
-    infinity = np.inf if highest else -np.inf
-    if jnp.issubdtype(dtype, jnp.complexfloating):
-        return complex(infinity, infinity)
-    if np.isinf(np.asarray(infinity).astype(dtype)):
-        return infinity
-    return jnp.finfo(dtype).max if highest else jnp.finfo(dtype).min
 
 
 def by_labels(eqn: ir.Eqn, sizes: Sizes, operands: list[Any]) -> list[Any]:
@@ -80,7 +57,7 @@ def _sort(eqn: ir.Eqn, sizes: Sizes, operands: list[Any]) -> list[Any]:
 def _top_k(eqn: ir.Eqn, sizes: Sizes, operands: list[Any]) -> list[Any]:
     """Ties go to the lower index, so true elements beat padding that equals them."""
     (value,), dims, k = operands, ir.shape(eqn.invars[0]), sizes.padded(eqn.params["k"])
-    axis, lowest = eqn.params["axis"], _extreme(value.dtype, highest=False)
+    axis, lowest = eqn.params["axis"], identity("max", value.dtype)
     if jnp.issubdtype(value.dtype, jnp.floating):
         # top_k orders floats by their bits, and puts a NaN with the sign set below -inf.
         lowest = lax.bitcast_convert_type(np.asarray(-1, f"int{8 * value.dtype.itemsize}"), value.dtype)

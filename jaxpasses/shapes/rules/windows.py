@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxpasses import ir
+from jaxpasses.analysis.identities import identity
 from jaxpasses.shapes.padding import Dim, NoExactRule, Sizes, is_dynamic
-from jaxpasses.shapes.rules.mixing import identity
 
 
 @dataclasses.dataclass(frozen=True)

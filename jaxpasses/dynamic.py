@@ -23,8 +23,9 @@ from jaxpasses.shapes.calls import Call, Parameters
 from jaxpasses.shapes.obstacles import Obstacle
 from jaxpasses.shapes.planning import Family
 from jaxpasses.shapes.programs import Launch, Plan, Program, listed
+from jaxpasses.tracebacks import drop_own_frames
 
-_PASS_NAME = "EraseShapes"
+ERASE_SHAPES = "EraseShapes"
 _MOST_PLANS = 4096
 _MOST_FAMILIES = 256
 
@@ -59,6 +60,13 @@ class DynamicFunction:
         self.lower, self.trace, self.eval_shape = exact.lower, exact.trace, exact.eval_shape
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self._call(args, kwargs)
+        except Exception as error:
+            drop_own_frames(error)
+            raise
+
+    def _call(self, args: Any, kwargs: Any) -> Any:
         call = self._split(args, kwargs)
         if call is None:
             return self._exact(*args, **kwargs)
@@ -67,6 +75,9 @@ class DynamicFunction:
         if plan is None:
             with self._lock:
                 plan, results = self._plan(call, runs=True)
+                if plan.obstacle:
+                    self.trace(*args, **kwargs)  # so that the user's own errors are raised by jit, with no warning
+                    self._warn(plan.obstacle, stacklevel=4)
                 self._announce(plan)
                 _keep(self._plans, key, plan, _MOST_PLANS)
         if plan.launch is None:
@@ -104,8 +115,6 @@ class DynamicFunction:
             return family.plan(call, sizes, launch), results
 
     def _announce(self, plan: Plan) -> None:
-        if plan.obstacle:
-            self._warn(plan.obstacle)
         if plan.launch:
             self._note_compiled(plan.launch.program, f"compiled a new bucket: {plan.summary}")
         else:
@@ -114,12 +123,13 @@ class DynamicFunction:
     def _note_compiled(self, program: Program, message: str) -> None:
         if not program.is_compiled:
             program.is_compiled = True
-            self._record(Remark(_PASS_NAME, True, message, self._pipeline.origin))
+            self._record(Remark(ERASE_SHAPES, True, message, self._pipeline.origin))
 
-    def _warn(self, obstacle: Obstacle) -> None:
+    def _warn(self, obstacle: Obstacle, stacklevel: int) -> None:
         if obstacle.source not in self._warned:
             self._warned.add(obstacle.source)
-            warnings.warn(f"jaxpasses: {self.__name__} compiles for each exact size where, {obstacle}.", stacklevel=4)
+            message = f"jaxpasses: {self.__name__} compiles for each exact size where, {obstacle}."
+            warnings.warn(message, stacklevel=stacklevel)
 
     def _record(self, remark: Remark) -> None:
         logging.info("jaxpasses: %s %s", self.__name__, remark.message)
@@ -127,7 +137,7 @@ class DynamicFunction:
 
     def _remark(self, message: str, plan: Plan) -> Remark:
         source = plan.obstacle.source if plan.obstacle else self._pipeline.origin
-        return Remark(_PASS_NAME, plan.launch is not None, message, source)
+        return Remark(ERASE_SHAPES, plan.launch is not None, message, source)
 
     def precompile(self, /, *args: Any, **kwargs: Any) -> list[dict[str, int]]:
         """Compile the buckets for calls like this one, without running anything, and return their sizes.
@@ -144,14 +154,15 @@ class DynamicFunction:
             for choice in itertools.product(*choices):
                 program = family.program(dict(zip(sizes, choice)))
                 if isinstance(program, Obstacle):
-                    self._warn(program)
+                    self.trace(*args, **kwargs)
+                    self._warn(program, stacklevel=3)
                     continue
                 program.lower(call.leaves).compile()
                 compiled.append(dict(program.buckets))
                 self._note_compiled(program, f"compiled the bucket {listed(program.buckets)} ahead of time")
         return compiled
 
-    def _explained(self, args: Any, kwargs: Any) -> tuple[ir.Jaxpr | None, list[Remark]]:
+    def describe(self, args: Any, kwargs: Any) -> tuple[ir.Jaxpr | None, list[Remark]]:
         """The padded program that a call would run, if any, with remarks on it and on past compilations."""
         with self._lock:
             plan, _ = self._plan(self._parameters.split(args, kwargs), runs=False)

@@ -8,13 +8,15 @@ import inspect
 import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Concatenate, Literal, ParamSpec, Protocol, Self, TypeVar, overload
+from typing import Any, ClassVar, Literal, overload
 
 import jax
 
 from jaxpasses import ir
 from jaxpasses.dynamic import DynamicFunction
 from jaxpasses.pipeline import Pass, Pipeline
+from jaxpasses.protocols import Optimized, OptimizedDynamic, P, R
+from jaxpasses.tracebacks import drop_own_frames
 
 _OWN_OPTIONS = ["passes", "strict", "verify", "dynamic", "constraints", "buckets"]
 _JIT_OPTIONS = [name for name in inspect.signature(jax.jit).parameters if name != "fun"]
@@ -22,37 +24,6 @@ _OPTIONS: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictio
 
 Specs = Literal[True] | str | Mapping[Any, Any] | Sequence[Any]
 Buckets = Mapping[str, Iterable[int]] | Iterable[int] | None
-
-P = ParamSpec("P")
-R = TypeVar("R")
-R_co = TypeVar("R_co", covariant=True)
-Q = ParamSpec("Q")
-
-
-class Optimized(Protocol[P, R_co]):
-    """For type checkers: a jitted function with the signature of the one that it wraps."""
-
-    __name__: str
-
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
-
-    def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered: ...
-
-    def trace(self, *args: Any, **kwargs: Any) -> jax.stages.Traced: ...
-
-    def eval_shape(self, *args: Any, **kwargs: Any) -> Any: ...
-
-    def clear_cache(self) -> None: ...
-
-    @overload
-    def __get__(self, instance: None, owner: Any = None, /) -> Self: ...
-
-    @overload
-    def __get__(self: Callable[Concatenate[Any, Q], R], instance: Any, owner: Any = None, /) -> Callable[Q, R]: ...
-
-
-class OptimizedDynamic(Optimized[P, R_co], Protocol):
-    def precompile(self, *args: Any, **kwargs: Any) -> list[dict[str, int]]: ...
 
 
 @overload
@@ -141,6 +112,13 @@ def optimize(
     return decorate(*fun) if fun else decorate
 
 
+def unbind(fun: Any, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+    """Turn the call of a jitted or optimized method into a call of its function."""
+    if inspect.ismethod(fun) and isinstance(fun.__func__, jax.stages.Wrapped):
+        return fun.__func__, (fun.__self__, *args)
+    return fun, args
+
+
 def unwrap(fun: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
     """The function and the options that were given to `optimize`. Any other function has no options."""
     is_optimized = isinstance(fun, jax.stages.Wrapped) and fun in _OPTIONS
@@ -183,7 +161,11 @@ class _Deferred:
         fun = self._fun()
         fresh = functools.wraps(fun, updated=())(lambda *args, **kwargs: fun(*args, **kwargs))
         static = {name: value for name, value in self._options.items() if name.startswith("static_")}
-        return ir.deferring(jax.jit(fresh, **static), self.pipeline)(*args, **kwargs)
+        try:
+            return ir.deferring(jax.jit(fresh, **static), self.pipeline)(*args, **kwargs)
+        except Exception as error:
+            drop_own_frames(error)
+            raise
 
     def __reduce__(self) -> Any:
         return _Deferred, (functools.partial(_identity, self._fun()), self.pipeline, self._options)

@@ -19,6 +19,9 @@ from jaxpasses.context import Context
 
 Pass = Callable[[ir.Jaxpr, Context], ir.Jaxpr]
 
+# Is told the name and the result of each pass that changes the program.
+Watcher = Callable[[str, ir.Jaxpr], object]
+
 _MAX_ROUNDS = 4
 _SPEED_PASSES = tuple({type(one) for one in passes.DEFAULT})
 
@@ -74,20 +77,24 @@ class Pipeline:
             jaxpr = self._apply(one, jaxpr, context)
         return jaxpr
 
-    def run(self, original: ir.Jaxpr, context: Context) -> ir.Jaxpr:
+    def run(self, original: ir.Jaxpr, context: Context, watch: Watcher = lambda *_: None) -> ir.Jaxpr:
         jaxpr = original = ir.absorb_deferred_calls(original, self.absorbs)
         gained = all(isinstance(one, passes.Simplify) for one in self.passes)
         for repeatable, group in itertools.groupby(self.passes, _only_speeds_up):
             with ir.collector_paused(), memo.remembering():
-                jaxpr, changed = self._repeat(list(group), _MAX_ROUNDS if repeatable else 1, jaxpr, context)
+                jaxpr, changed = self._repeat(list(group), _MAX_ROUNDS if repeatable else 1, jaxpr, context, watch)
             gained |= changed
         # With nothing gained, XLA gets exactly what jit would give it.
         return jaxpr if gained else original
 
-    def _repeat(self, group: Sequence[Pass], rounds: int, jaxpr: ir.Jaxpr, context: Context) -> tuple[ir.Jaxpr, bool]:
+    def _repeat(
+        self, group: Sequence[Pass], rounds: int, jaxpr: ir.Jaxpr, context: Context, watch: Watcher
+    ) -> tuple[ir.Jaxpr, bool]:
         gained, idle = False, 0
         for one in list(group) * rounds:
             before, jaxpr = jaxpr, self._apply(one, jaxpr, context)
+            if jaxpr is not before:
+                watch(name_of(one), jaxpr)
             if jaxpr is not before and not isinstance(one, passes.Simplify):
                 gained, idle = True, 0
             elif (idle := idle + 1) == len(group):

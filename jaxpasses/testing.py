@@ -37,10 +37,11 @@ def assert_equivalent(
     """
     pipeline = Pipeline.create(passes, strict, verify=True, origin=repr(fun))
     plain = jax.jit(fun)
-    _assert_same(jax.jit(ir.deferring(plain, pipeline))(*args, **kwargs), plain(*args, **kwargs), rtol, atol)
+    assert_same_results(jax.jit(ir.deferring(plain, pipeline))(*args, **kwargs), plain(*args, **kwargs), rtol, atol)
 
 
-def _assert_same(results: Any, under_jit: Any, rtol: float | None = None, atol: float | None = None) -> None:
+def assert_same_results(results: Any, under_jit: Any, rtol: float | None = None, atol: float | None = None) -> None:
+    """The comparison of `assert_equivalent`, for results that are already there."""
     (got, got_tree), (want, tree) = jax.tree.flatten(results), jax.tree.flatten_with_path(under_jit)
     if got_tree != tree:  # type: ignore[operator]
         raise AssertionError(f"the results have the structure {got_tree}, but under jit {tree}")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import inspect
 import numbers
 import statistics
 import sys
@@ -16,7 +15,7 @@ import jax
 from jaxpasses import ir, passes, testing
 from jaxpasses.analysis import cost, effects
 from jaxpasses.explain import explain
-from jaxpasses.optimize import optimize, unwrap
+from jaxpasses.optimize import optimize, unbind, unwrap
 from jaxpasses.pipeline import Pass, Pipeline, name_of
 from jaxpasses.shapes.calls import Parameters
 
@@ -65,9 +64,7 @@ def tune(fun: Callable[..., Any], budget: float = 60, **options: Any) -> Callabl
         raise ValueError(f"budget must be a positive number of seconds, not {budget!r}")
 
     def tuned(*args: Any, **kwargs: Any) -> Passes:
-        function = fun
-        if inspect.ismethod(fun) and isinstance(fun.__func__, jax.stages.Wrapped):
-            function, args = fun.__func__, (fun.__self__, *args)
+        function, args = unbind(fun, args)
         plain, own = unwrap(function)
         return _Search(plain, own | options, args, kwargs, time.perf_counter() + budget).run()
 
@@ -138,7 +135,7 @@ class _Search:
 
     def _speed_up(self, label: str, candidate: Any) -> float:
         try:
-            testing._assert_same(self._time(candidate)[0], self._expected)
+            testing.assert_same_results(self._time(candidate)[0], self._expected)
         except AssertionError as error:
             _say(f"{label}: rejected, because {' '.join(str(error).split())[:200]}")
             return 0.0

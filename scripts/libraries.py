@@ -29,7 +29,9 @@ def check(name, seconds):
     speed, memory = speed_up(found.times), found.total_memory[1] / found.total_memory[0]
     plain, ours = found.compile_times
     print(f"| `{name}` | {speed:.2f}x | {memory:.2f}x | {plain:.1f} / {ours:.1f} s |", flush=True)
-    is_hungry = memory > MOST_MEMORY and "more memory" not in str(explain(work.fun)(*work.args))
+    is_hungry = memory > MOST_MEMORY and not any(
+        "more memory" in r.message for r in explain(work.fun)(*work.args).remarks
+    )
     faults = {"differs": not found.agree, "is slower": speed < LEAST_SPEED, "needs more memory": is_hungry}
     return [f"{name} {fault}" for fault, holds in faults.items() if holds]
 

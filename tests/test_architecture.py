@@ -8,7 +8,10 @@ import pytest
 import jaxpasses
 
 ROOT = pathlib.Path(jaxpasses.__file__).parent
-LAYERS = "ir context analysis passes pipeline shapes dynamic report optimize explain testing tune __init__".split()
+LAYERS = """
+    ir context analysis passes pipeline shapes tracebacks dynamic report protocols optimize explain testing tune
+    __init__
+""".split()
 FILES = sorted(path.relative_to(ROOT) for path in ROOT.rglob("*.py"))
 
 

@@ -37,7 +37,8 @@ def test_lines_inside_bodies_and_inner_jits():
     assert [remark.source for remark in explain(fun)(X[0] > 0, X).remarks] == [line_of(inner.__wrapped__, "where")]
 
 
-def test_text_and_jaxprs():
+def test_text_and_jaxprs(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
     report = explain(step)(True, x=jax.ShapeDtypeStruct(X.shape, X.dtype))
     line = line_of(step, "y = ").rpartition("/")[2]
     assert f"applied  FunctionalizeConds  {line}  1 select" in str(report)

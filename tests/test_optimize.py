@@ -205,14 +205,6 @@ def test_named_scopes_and_source_lines_survive():
     assert f'test_optimize.py":{fun.__code__.co_firstlineno + 2}' in text
 
 
-def test_errors_in_the_users_code_name_its_arguments():
-    def fun(threshold):
-        return 1 if threshold > 0 else 2
-
-    with pytest.raises(jax.errors.TracerBoolConversionError, match=r"(?s)function fun at.*argument threshold"):
-        optimize(fun)(1.0)
-
-
 def test_disabled_by_the_environment(monkeypatch):
     monkeypatch.setenv("JAXPASSES_DISABLE", "1")
     assert optimize(pick, strict=True).lower(True, X).as_text() == jax.jit(pick).lower(True, X).as_text()

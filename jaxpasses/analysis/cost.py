@@ -52,12 +52,16 @@ class Machine:
             return self.element * weight * max(ir.size(eqn.outvars[0]), 8)
         inner = [self._body(jaxpr) for jaxpr in ir.nested_jaxprs(eqn)]
         if name in ("scan", "while"):
-            return ir.trip_count(eqn) * (sum(inner) + (self.kernel if name == "scan" else self.branch))
+            return ir.trip_count(eqn) * (self.overhead(eqn) + sum(inner))
         if name == "cond":
-            return self.branch + self.of_branches(inner)
+            return self.overhead(eqn) + self.of_branches(inner)
         if inner and name not in families.SCATTERS and not name.startswith("reduce"):
             return sum(inner)
         return self.kernel + self._kernel(eqn)
+
+    def overhead(self, eqn: ir.Eqn) -> float:
+        """The time to enter the body of a loop, cond or call once."""
+        return {"scan": self.kernel, "while": self.branch, "cond": self.branch}.get(eqn.primitive.name, 0.0)
 
     def _body(self, jaxpr: Any) -> float:
         if jaxpr not in self._bodies:

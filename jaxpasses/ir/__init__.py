@@ -34,7 +34,7 @@ from jaxpasses.ir.build import (
     without_constants,
 )
 from jaxpasses.ir.check import check_same_type, check_well_formed
-from jaxpasses.ir.deferred import absorb_deferred_calls, deferring, nested_deferred_calls, open_deferred_call
+from jaxpasses.ir.deferred import absorb_deferred_calls, deferring, open_deferred_call, replace_deferred_calls
 from jaxpasses.ir.flatten import drop_dead_code, flatten, inline_calls, plain_body
 from jaxpasses.ir.read import (
     Atom,

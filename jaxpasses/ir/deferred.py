@@ -19,7 +19,6 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxpasses.ir import build, private, read
-from jaxpasses.ir.bodies import bodies
 from jaxpasses.ir.flatten import inline_calls
 from jaxpasses.ir.read import Eqn, Jaxpr
 
@@ -87,23 +86,22 @@ def _only_calls(jaxpr: Jaxpr, call: Eqn) -> bool:
     return eqns[0] is call or (eqns[0].primitive.name == "jit" and _only_calls(eqns[0].params["jaxpr"], call))
 
 
-def nested_deferred_calls(jaxpr: Jaxpr) -> list[tuple[Jaxpr, Rewriter]]:
-    """The outermost deferred calls in `jaxpr`, each of which is rewritten on its own."""
-    found = []
-    for eqn in jaxpr.eqns:
-        if eqn.primitive is optimized_p:
-            found.append((eqn.params["call_jaxpr"], eqn.params["rewriter"]))
-        found += [call for body in bodies(eqn) for call in nested_deferred_calls(body.jaxpr)]
-    return found
+def replace_deferred_calls(jaxpr: Jaxpr, body_of: Callable[[Jaxpr, Any], Jaxpr | None]) -> Jaxpr:
+    """Inline, for each nested call, what `body_of` makes of its body and its rewriter. None keeps the call."""
+
+    def replacement(eqn: Eqn) -> Jaxpr | None:
+        return body_of(eqn.params["call_jaxpr"], eqn.params["rewriter"]) if eqn.primitive is optimized_p else None
+
+    return inline_calls(jaxpr, replacement)
 
 
 def _rewriter_of(eqn: Eqn) -> Rewriter | None:
     return eqn.params["rewriter"] if eqn.primitive is optimized_p else None
 
 
-def absorb_deferred_calls(jaxpr: Jaxpr, absorbs: Callable[[Rewriter | None], bool]) -> Jaxpr:
+def absorb_deferred_calls(jaxpr: Jaxpr, absorbs: Callable[[Rewriter], bool]) -> Jaxpr:
     """Inline the nested calls whose rewriter `absorbs` accepts. The others keep their own options."""
-    return inline_calls(jaxpr, lambda eqn: eqn.params["call_jaxpr"] if absorbs(_rewriter_of(eqn)) else None)
+    return replace_deferred_calls(jaxpr, lambda body, rewriter: body if absorbs(rewriter) else None)
 
 
 class _DeferredCall(core.Primitive):

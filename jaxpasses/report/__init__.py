@@ -1,5 +1,6 @@
-"""Remarks, as people read them."""
+"""What `explain` returns, and how people read it."""
 
-from jaxpasses.report.text import Report
+from jaxpasses.report.findings import Compiled, Step
+from jaxpasses.report.views import Report
 
-__all__ = ["Report"]
+__all__ = ["Compiled", "Report", "Step"]

@@ -72,11 +72,10 @@ class Family:
         return Launch(program, [np.asarray(sizes[name], avals[0].dtype) for name in program.buckets], pads)
 
     def plan(self, call: Call, sizes: Mapping[str, int], launch: Launch | Obstacle) -> Plan:
+        if isinstance(launch, Obstacle):
+            return Plan(f"{listed(sizes)}; {launch}", launch)
+        symbolic, erased = launch.program.symbolic, launch.program.erased
         with ir.collector_paused():
-            if isinstance(launch, Obstacle):
-                self._trace(call.avals)  # so that the user's own errors are raised as under jit, with no warning
-                return Plan(f"{listed(sizes)}; {launch}", launch)
-            symbolic, erased = launch.program.symbolic, launch.program.erased
             concrete, tree, floats = self._trace_and_confirm(launch.program, call, sizes)
         self.last_was_confirmed = not isinstance(floats, Obstacle)
         if isinstance(floats, Obstacle):
@@ -94,7 +93,7 @@ class Family:
         summary = f"{listed(sizes)} runs as {bucket}, where {launch.padding:.0%} of the input is padding"
         return Plan(summary, None, launch, trims, tree)
 
-    def _trace_and_confirm(self, program: Program, call: Call, sizes: Mapping[str, int]) -> tuple[ir.Jaxpr, Any, Any]:
+    def _trace_and_confirm(self, program: Program, call: Call, sizes: Mapping[str, int]) -> tuple[Any, Any, Any]:
         """JAX keeps for ever what its inner jits trace at each size. After many sizes, trace without them."""
         self._traced_sizes += 1
         # Without jit, a scan is unrolled.
@@ -105,7 +104,10 @@ class Family:
                 concrete, tree = self._trace(call.avals)
                 if not isinstance(floats := self._confirm(program, sizes, concrete), Obstacle):
                     return concrete, tree, floats
-        concrete, tree = self._trace(call.avals)
+        try:
+            concrete, tree = self._trace(call.avals)
+        except Exception as error:
+            return None, None, obstacles.from_error(error, self._pipeline.origin)
         return concrete, tree, self._confirm(program, sizes, concrete)
 
     def _confirm(self, program: Program, sizes: Mapping[str, int], concrete: ir.Jaxpr) -> Sequence[Any] | Obstacle:

@@ -1,0 +1,63 @@
+"""What a report holds."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import NamedTuple
+
+from jaxpasses import ir
+from jaxpasses.context import Remark
+
+
+class Step(NamedTuple):
+    """A pass that changed the program, and the jaxpr that it returned."""
+
+    pass_name: str
+    jaxpr: ir.Jaxpr
+
+
+@dataclasses.dataclass(frozen=True)
+class Compiled:
+    """One program as XLA sees it. For a platform that is not present, all but `stablehlo` is None.
+
+    Attributes:
+        stablehlo: What JAX hands to XLA.
+        hlo: What XLA makes of it.
+        flops: XLA's count, in which a loop's body runs once and a cond takes its dearest branch.
+        bytes_accessed: Memory traffic, counted in the same way.
+        scratch_bytes: The memory for temporary values.
+        total_bytes: That and the memory for arguments and results.
+    """
+
+    stablehlo: str = dataclasses.field(repr=False)
+    hlo: str | None = dataclasses.field(default=None, repr=False)
+    flops: float | None = None
+    bytes_accessed: float | None = None
+    scratch_bytes: int | None = None
+    total_bytes: int | None = None
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Findings:
+    """What `optimize` does to one function, for one set of arguments.
+
+    Attributes:
+        remarks: The rewrites that were applied, and the worthwhile ones that were missed.
+        before: The jaxpr that `jax.jit` would compile.
+        after: The jaxpr that `optimize` compiles.
+        platform: The platform whose costs decided.
+        name: The function's name.
+        steps: With `details=True`, the jaxpr after each pass that changed it.
+        compiled_before: With `details=True`, what XLA makes of `before`.
+        compiled_after: The same for `after`.
+    """
+
+    remarks: list[Remark]
+    before: ir.Jaxpr
+    after: ir.Jaxpr
+    platform: str
+    _: dataclasses.KW_ONLY
+    name: str = "the function"
+    steps: list[Step] = dataclasses.field(default_factory=list)
+    compiled_before: Compiled | None = None
+    compiled_after: Compiled | None = None

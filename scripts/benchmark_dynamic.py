@@ -12,7 +12,7 @@ import time
 import flax.linen as nn
 import jax
 import numpy as np
-from benchmark import agree
+from measuring import agree
 from workloads import KEY
 
 from jaxpasses import optimize

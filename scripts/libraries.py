@@ -8,31 +8,36 @@ or needs over 1.2x its memory without a remark that says so.
 """
 
 import argparse
+import functools
 import sys
 import traceback
 
 import jax
-from benchmark import measure, speed_up
 from library_programs import PROGRAMS
+from measuring import agree, interleave, prepare, speed_up, trace_once
 
-from jaxpasses import explain
+from jaxpasses import explain, optimize
 
 LEAST_SPEED, MOST_MEMORY = 0.95, 1.2
+
+
+def warns_of_memory(work):
+    return any("more memory" in remark.message for remark in explain(work.fun)(*work.args).remarks)
 
 
 def check(name, seconds):
     """Print the program's row, and return what is wrong with it."""
     work = PROGRAMS[name]()
-    # The first trace fills the caches of the program's inner functions, which would favour whoever came second.
-    jax.eval_shape(work.fun, *work.args)
-    found = measure(work, seconds, verify=True)
-    speed, memory = speed_up(found.times), found.total_memory[1] / found.total_memory[0]
-    plain, ours = found.compile_times
-    print(f"| `{name}` | {speed:.2f}x | {memory:.2f}x | {plain:.1f} / {ours:.1f} s |", flush=True)
-    is_hungry = memory > MOST_MEMORY and not any(
-        "more memory" in r.message for r in explain(work.fun)(*work.args).remarks
-    )
-    faults = {"differs": not found.agree, "is slower": speed < LEAST_SPEED, "needs more memory": is_hungry}
+    trace_once(work)
+    plain, ours = prepare(work, jax.jit), prepare(work, functools.partial(optimize, verify=True))
+    speed = speed_up(*interleave([plain.run, ours.run], work.args, seconds))
+    memory = ours.total_memory / plain.total_memory
+    print(f"| `{name}` | {speed:.2f}x | {memory:.2f}x | {plain.first_call:.1f} / {ours.first_call:.1f} s |", flush=True)
+    faults = {
+        "differs": work.comparable and not agree(ours.result, plain.result),
+        "is slower": speed < LEAST_SPEED,
+        "needs more memory": memory > MOST_MEMORY and not warns_of_memory(work),
+    }
     return [f"{name} {fault}" for fault, holds in faults.items() if holds]
 
 
@@ -44,7 +49,7 @@ def main():
     if unknown := set(options.wanted) - PROGRAMS.keys():
         parser.error(f"no such program: {', '.join(sorted(unknown))}")
 
-    print("| Program | Speed-up | Memory | Compile, jit / optimize |\n|---|--:|--:|--:|")
+    print("| Program | Speed-up | Memory | First call, jit / optimize |\n|---|--:|--:|--:|")
     faults = []
     for name in options.wanted or PROGRAMS:
         try:

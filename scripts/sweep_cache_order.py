@@ -10,8 +10,8 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from benchmark import interleave
 from jax import lax
+from measuring import interleave
 
 from jaxpasses import optimize, passes
 

@@ -17,7 +17,7 @@ class Workload:
     options: dict = dataclasses.field(default_factory=dict)
     # Turns the compiled function into what is timed.
     drive: Callable = lambda compiled: compiled
-    # jaxlib 0.10.2 on x86 miscompiles some programs under plain jit, and then there is nothing to compare with.
+    # Whether jit's result is right. jaxlib 0.10.2 on x86 miscompiles some programs.
     comparable: bool = True
 
 
@@ -45,15 +45,16 @@ def gated_gradient():
     return Workload(jax.value_and_grad(loss), (random(512, 512) / 23, False, random(256, 512)))
 
 
+def reconstruction_loss(weights, x):
+    return jnp.square(jax.nn.relu(x @ weights[0]) @ weights[1] - x).mean()
+
+
 def _training(optimizer):
     import optax
 
-    def loss(weights, x):
-        return jnp.square(jax.nn.relu(x @ weights[0]) @ weights[1] - x).mean()
-
     def fun(weights, batches):
         def step(carry, x):
-            updates, state = optimizer.update(jax.grad(loss)(carry[0], x), carry[1], carry[0])
+            updates, state = optimizer.update(jax.grad(reconstruction_loss)(carry[0], x), carry[1], carry[0])
             return (optax.apply_updates(carry[0], updates), state), None
 
         return lax.scan(step, (weights, optimizer.init(weights)), batches)[0][0]
@@ -191,7 +192,7 @@ def flax_decode_bfloat16():
     return flax_decode(jnp.bfloat16)
 
 
-def _attend(caches, x, position):
+def attend(caches, x, position):
     k, v = caches = [cache.at[:, position].set(x) for cache in caches]
     visible = (jnp.arange(k.shape[1]) <= position)[None, None, None]
     return caches, jnp.tanh(x + jax.nn.dot_product_attention(x[:, None], k, v, mask=visible)[:, 0])
@@ -207,7 +208,7 @@ def one_step_per_call():
 
         return serve
 
-    return Workload(_attend, ([jnp.zeros((8, 1024, 8, 64))] * 2, random(8, 8, 64), 0), {"donate_argnums": 0}, drive)
+    return Workload(attend, ([jnp.zeros((8, 1024, 8, 64))] * 2, random(8, 8, 64), 0), {"donate_argnums": 0}, drive)
 
 
 def _layered_decoder(through_layers):
@@ -222,7 +223,7 @@ def restacked_caches():
     def through_layers(caches, x, i):
         written = []
         for layer in range(4):
-            pair, x = _attend([cache[layer] for cache in caches], x, i)
+            pair, x = attend([cache[layer] for cache in caches], x, i)
             written.append(pair)
         return [jnp.stack(stack) for stack in zip(*written)], x
 
@@ -230,7 +231,7 @@ def restacked_caches():
 
 
 def scanned_layers():
-    return _layered_decoder(lambda caches, x, i: lax.scan(lambda x, pair: _attend(pair, x, i)[::-1], x, caches)[::-1])
+    return _layered_decoder(lambda caches, x, i: lax.scan(lambda x, pair: attend(pair, x, i)[::-1], x, caches)[::-1])
 
 
 GPT2_PROMPT, GPT2_LENGTH = 3, 48

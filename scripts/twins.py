@@ -1,0 +1,241 @@
+"""The benchmark's programs as an expert would rewrite them. Each takes the arguments of its namesake.
+
+A twin keeps the program's interface and the capacity of its buffers, and may use what its author knows of the data.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import workloads
+from jax import lax
+from workloads import layers
+
+BY_PROGRAM = {}
+
+
+def twin(fun):
+    BY_PROGRAM[fun.__name__] = fun
+    return fun
+
+
+@twin
+def nested_choices(level, x, weight):
+    return x + (level > 3)
+
+
+@twin
+def gated_gradient(weight, use_head, x):
+    with_head = jax.value_and_grad(lambda weight: jnp.square(layers(x, weight)).mean())
+    return lax.cond(use_head, with_head, lambda weight: (jnp.square(x).mean(), jnp.zeros_like(weight)), weight)
+
+
+@twin
+def optax_multisteps(weights, batches):
+    import optax
+
+    def accumulate(total, x):
+        return jax.tree.map(jnp.add, total, jax.grad(workloads.reconstruction_loss)(weights, x)), None
+
+    muon = optax.contrib.muon(1e-2)
+    total, _ = lax.scan(accumulate, jax.tree.map(jnp.zeros_like, weights), batches)
+    updates, _ = muon.update([grad / len(batches) for grad in total], muon.init(weights), weights)
+    return optax.apply_updates(weights, updates)
+
+
+def _craftax_in_two_halves():
+    """The environment's step without its reset, and the reset. They draw the same random numbers as `env.step`."""
+    env, params = workloads.craftax()
+
+    def advance(key, state):
+        action_key, key = jax.random.split(key)
+        step_key, reset_key = jax.random.split(key)
+        obs, state, reward, done, _ = env.step_env(step_key, state, env.action_space(params).sample(action_key), params)
+        return (obs, state), reward, done, reset_key
+
+    def restart(key, like):
+        return jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), env.reset_env(key, params), like)
+
+    return advance, restart
+
+
+@twin
+def craftax_one_world(state, keys):
+    advance, restart = _craftax_in_two_halves()
+
+    def step(state, key):
+        world, reward, done, reset_key = advance(key, state)
+        obs, state = lax.cond(done, restart, lambda _, world: world, reset_key, world)
+        return state, (obs.sum(), reward)
+
+    return lax.scan(step, state, keys)[1]
+
+
+@twin
+def craftax_64_worlds(states, keys):
+    advance, restart = map(jax.vmap, _craftax_in_two_halves())
+
+    def step(states, keys):
+        worlds, rewards, done, reset_keys = advance(keys, states)
+
+        def fresh(lanes):
+            return restart(reset_keys[lanes], jax.tree.map(lambda x: x[lanes], worlds))
+
+        obs, states = _overwrite_flagged(worlds, done, fresh, chunk=2)
+        return states, (obs.sum(1), rewards)
+
+    return lax.scan(step, states, keys)[1]
+
+
+def _overwrite_flagged(old, flags, fresh, chunk):
+    """Put `fresh(lanes)` into the flagged lanes of `old`, `chunk` lanes at a time."""
+    (flagged,) = jnp.nonzero(flags, size=flags.size, fill_value=flags.argmax())
+    chunks = flagged.reshape(-1, chunk)
+
+    def put(i, old):
+        return jax.tree.map(lambda old, new: old.at[chunks[i]].set(new), old, fresh(chunks[i]))
+
+    return lax.fori_loop(0, -(-flags.sum() // chunk), put, old)
+
+
+@twin
+def chained_conds(level, x):
+    def eight_times(layer):
+        return lambda x: functools.reduce(lambda x, _: layer(x), range(8), x)
+
+    return lax.cond(level > 0, eight_times(lambda x: jnp.maximum(x * 1.01, -1)), eight_times(jnp.abs), x)
+
+
+@twin
+def unused_by_two_conds(done, x, weight):
+    return lax.cond(done, lambda: (y := layers(x, weight), y.sum()), lambda: (x + 1, x[0, 0]))
+
+
+@twin
+def cond_in_a_loop(decay, x):
+    def loop(layer):
+        return lambda x: lax.fori_loop(0, 500, lambda _, x: layer(x + 0.01) - 0.01, x)
+
+    return lax.cond(decay, loop(lambda x: x * 0.99), loop(jnp.abs), x)
+
+
+@twin
+def vmapped_cond(flags, x, weight):
+    def step(x, flags):
+        return _overwrite_flagged(x * 0.99, flags, lambda lanes: layers(x[lanes], weight), chunk=16), None
+
+    return lax.scan(step, x, flags)[0]
+
+
+@twin
+@jax.vmap
+def vmapped_append(xs):
+    def step(carry, x):
+        kept, count = carry
+        return (kept.at[jnp.where(x > 0, count, len(xs))].set(x, mode="drop"), count + (x > 0)), None
+
+    return lax.scan(step, (jnp.zeros_like(xs), 0), xs)[0]
+
+
+@twin
+def vmapped_history(steps):
+    def record(i, logs):
+        return logs.at[:, i].set(jnp.where(i < steps, jnp.sin(i), 0))
+
+    return lax.fori_loop(0, steps.max(), record, jnp.zeros((len(steps), 4000)))
+
+
+def _store(caches, news, position, axis):
+    return [lax.dynamic_update_index_in_dim(cache, new, position, axis) for cache, new in zip(caches, news)]
+
+
+def _attend_to_prefix(query, caches, position, order):
+    """Attention that reads the shortest power-of-two prefix that holds `position`. `order` names the caches' axes."""
+    axis = order.index("s")
+
+    def within(length):
+        keys, values = (lax.slice_in_dim(cache, 0, length, axis=axis) for cache in caches)
+        scores = jnp.einsum(f"bhd,{order}->bhs", query * query.shape[-1] ** -0.5, keys)
+        weights = jax.nn.softmax(jnp.where(jnp.arange(length) <= position, scores, -jnp.inf))
+        return jnp.einsum(f"bhs,{order}->bhd", weights, values)
+
+    capacity = caches[0].shape[axis]
+    lengths = [*(2**power for power in range(5, (capacity - 1).bit_length())), capacity]
+    branches = [functools.partial(within, length) for length in lengths]
+    return lax.switch((position >= jnp.array(lengths)).sum(), branches)
+
+
+@twin
+def flax_decode(params, tokens):
+    def step(carry, x):
+        caches, position = carry
+        query, *news = (
+            jnp.einsum("bf,fhd->bhd", x[:, 0], params[name]["kernel"]) + params[name]["bias"]
+            for name in ("query", "key", "value")
+        )
+        caches = _store(caches, news, position, axis=2)
+        heads = _attend_to_prefix(query, caches, position, "bhsd")
+        y = jnp.einsum("bhd,hdf->bf", heads, params["out"]["kernel"]) + params["out"]["bias"]
+        return (caches, position + 1), y[:, None]
+
+    return lax.scan(step, ([jnp.zeros((8, 8, 1024, 64), tokens.dtype)] * 2, 0), tokens)[1]
+
+
+BY_PROGRAM["flax_decode_bfloat16"] = flax_decode
+
+
+def _layer(caches, x, position, order):
+    caches = _store(caches, [x, x], position, order.index("s"))
+    return caches, jnp.tanh(x + _attend_to_prefix(x, caches, position, order))
+
+
+@twin
+def one_step_per_call(caches, x, position):
+    return _layer(caches, x, position, "bshd")
+
+
+@twin
+def restacked_caches(x):
+    def token(position, carry):
+        (stack, x), written = carry, []
+        for caches in stack:
+            caches, x = _layer(caches, x, position, "bhsd")
+            written.append(caches)
+        return written, x
+
+    return lax.fori_loop(0, 32, token, ([[jnp.zeros((4, 8, 512, 64))] * 2] * 4, x))[1]
+
+
+BY_PROGRAM["scanned_layers"] = restacked_caches
+
+
+@twin
+def distilgpt2(params, prompt):
+    """GPT-2 on one sequence, written out, with each weight read as it is stored."""
+    model, length = params["transformer"], workloads.GPT2_LENGTH
+    words, blocks = model["wte"]["embedding"], [model["h"][str(n)] for n in range(len(model["h"]))]
+
+    def affine(layer, x):
+        return layer["kernel"] @ x + layer["bias"]
+
+    def normalise(layer, x):
+        return layer["scale"] * jax.nn.standardize(x, epsilon=1e-5) + layer["bias"]
+
+    def token(position, carry):
+        (tokens, stack), written = carry, []
+        x = words[tokens[position]] + model["wpe"]["embedding"][position]
+        for block, caches in zip(blocks, stack):
+            query, *news = affine(block["attn"]["c_attn"], normalise(block["ln_1"], x)).reshape(3, 1, 12, 64)
+            written.append(_store(caches, news, position, axis=1))
+            x += affine(block["attn"]["c_proj"], _attend_to_prefix(query, written[-1], position, "bshd").ravel())
+            hidden = jax.nn.gelu(affine(block["mlp"]["c_fc"], normalise(block["ln_2"], x)))
+            x += affine(block["mlp"]["c_proj"], hidden)
+        following = lax.cond(
+            position + 1 < prompt.size,
+            lambda: tokens[position + 1],
+            lambda: jnp.argmax(words @ normalise(model["ln_f"], x)),
+        )
+        return tokens.at[position + 1].set(following), written
+
+    start = jnp.pad(prompt[0], (0, length - prompt.size)), [[jnp.zeros((1, length, 12, 64))] * 2] * len(blocks)
+    return lax.fori_loop(0, length - 1, token, start)[0][None]

@@ -28,7 +28,7 @@ from jaxpasses.analysis.identities import identity
 from jaxpasses.analysis.terms import Terms
 from jaxpasses.analysis.writes import SelectedWrites, match_selected_writes
 from jaxpasses.context import Context
-from jaxpasses.passes._base import Pass
+from jaxpasses.passes._base import Pass, plural
 from jaxpasses.passes._lane_loop import spread
 
 
@@ -59,8 +59,8 @@ class NarrowSelects(Pass):
                     operands = [atom for write in found.writes for atom in write.eqn.invars[1:]]
                     inputs = [found.lanes.source, found.buffer.var, *operands]
                     builder.emit(eqn.outvars, inputs, functools.partial(_narrowed, found), eqn)
-                    size = ir.size(eqn.outvars[0])
-                    context.applied(eqn, f"selects the {found.written} elements written, not all {size}")
+                    written, size = plural(found.written, "element"), ir.size(eqn.outvars[0])
+                    context.applied(eqn, f"selects the {written} written, not all {size}")
                 else:
                     builder.keep(eqn)
             if (narrowed := builder.finish()) is jaxpr:

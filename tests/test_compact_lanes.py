@@ -136,6 +136,27 @@ def test_leaves_cheap_shared_and_per_element_selects():
     refusal(default, SPELLINGS["gate"], FLAGS[0], BATCH, strict=True)
 
 
+def test_leaves_an_arm_whose_inputs_would_cost_too_much_to_unfuse():
+    def fun(flags, masks):
+        x = sum(mask.astype(np.float32) for mask in masks)
+        return jnp.where(flags[:, None], tower(x), 0), [mask.any() for mask in masks]
+
+    def fused(flags, x):
+        return fun(flags, [x > level for level in range(12)])
+
+    rewritten(CompactLanes(), fun, FLAGS[0], [level < BATCH for level in range(12)])
+    refusal(CompactLanes(), fused, FLAGS[0], BATCH)
+
+
+def test_selects_on_random_keys():
+    def fun(flags, x):
+        keys = jax.vmap(jax.random.key)(jnp.arange(LANES))
+        arms = [jax.vmap(jax.random.fold_in)(keys, tower(x * sign).argmax(1)) for sign in (1, -1)]
+        return jnp.where(flags, *arms)
+
+    check(fun, loops=2)
+
+
 def test_a_callback_in_the_arm_still_sees_every_lane():
     def fun(flags, x):
         return jnp.where(flags[:, None], tower(jax.pure_callback(lambda x: np.roll(x, 1, 0), x, x)), x)
@@ -197,6 +218,18 @@ def test_masks_of_scores_and_fixed_patterns_are_left_alone():
     rewritten(CompactLanes(), lambda p, x: jnp.where(p, tower(x), 0.0), rows, x)
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_hiding_fill_speaks_only_against_the_other_arm(order):
+    rows, x = np.arange(512)[:, None] < 3, normal(0, 512, 128)
+
+    def selects(*pairs):
+        return lambda p, x: [jnp.where(p, *pair(x)) for pair in pairs[::order]]
+
+    refusal(CompactLanes(), selects(lambda x: (tower(x), 0.0), lambda x: (x, -jnp.inf)), rows, x)
+    rewritten(CompactLanes(), selects(lambda x: (tower(x), 0.0), lambda x: (-jnp.inf, x)), rows, x)
+
+
 def test_the_remark_gives_the_extra_memory():
     flags, x = np.arange(2048)[:, None] < 3, normal(0, 2048, 128)
-    assert "needs about 1.0 MB more memory" in str(explain(lambda p, x: jnp.where(p, tower(x), x))(flags, x))
+    (remark,) = explain(lambda p, x: jnp.where(p, tower(x), x))(flags, x).remarks
+    assert "needs about 1.0 MB more memory" in remark.message

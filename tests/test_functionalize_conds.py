@@ -260,3 +260,13 @@ def test_optax_multisteps():
     (scan,) = [eqn for eqn in explain(fun)(gradients).after.eqns if eqn.primitive.name == "scan"]
     assert names(scan.params["jaxpr"]).count("cond") == 1 and "scan" not in names(scan.params["jaxpr"])
     assert_equivalent(fun, gradients, rtol=1e-3)
+
+
+def test_a_dear_arm_beside_nested_selects_that_are_too_cheap():
+    def fun(n, x):
+        scale = jnp.where(n > 2, jnp.where(n > 1, x[0, 0] + 1, 2.0), 3.0)
+        return jnp.where(n > 1, tower(x), x), scale
+
+    (cond,) = find(rewritten(PASS, fun, *INPUTS[0]), "cond")
+    assert per_branch(cond, "dot_general") == [0, 4]
+    assert_agree(PASS, fun, *INPUTS)

@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import X, assert_close, tower
+from helpers import W, X, assert_agree, assert_close, tower
 from jax import lax
 
-from jaxpasses import Context, explain, ir, optimize
+from jaxpasses import Context, explain, ir, optimize, passes
 from jaxpasses.pipeline import Pipeline
 
 sys.path.append(str(pathlib.Path(__file__).parent.parent / "scripts"))
@@ -55,8 +55,18 @@ def nested(depth, predicate):
 @pytest.mark.parametrize("predicate", [lambda n, i: n > i, lambda n, i: n > 0, lambda n, i: (n + i) % 101 != 0])
 def test_conds_nested_100_deep(predicate):
     fun = nested(100, predicate)
-    report = explain(optimize(fun, verify=True))(0, X[0])
+    fast = optimize(fun, verify=True)
+    report = explain(fast)(0, X[0])
     assert sum(map(ir.code_size, report.after.eqns)) <= sum(map(ir.code_size, report.before.eqns))
+    plain = jax.jit(fun)
+    assert_close([fast(level, X[0]) for level in (0, 50, 200)], [plain(level, X[0]) for level in (0, 50, 200)])
+
+
+def test_selects_that_are_planned_apart_to_stay_linear_agree():
+    def fun(level, x):
+        return scaling.PROGRAMS["flags_used_far_apart"](120, level, x, W)
+
+    assert_agree(passes.FunctionalizeConds(), fun, *[(np.int32(level), X) for level in (0, 30, 60)])
 
 
 def test_calls_from_several_threads():

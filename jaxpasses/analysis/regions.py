@@ -227,7 +227,8 @@ def _reads(eqn: ir.Eqn, choice: Choice | None, cases: frozenset[int]) -> dict[ir
 
 def _is_fused(var: ir.Var, graph: DependenceGraph) -> bool:
     eqn = graph.definition(var)
-    return eqn is not None and eqn.primitive.name in families.FUSIBLE and var not in graph.results
+    # XLA drops a `copy`, which is how a NumPy constant enters a trace.
+    return eqn is not None and eqn.primitive.name in families.FUSIBLE - {"copy"} and var not in graph.results
 
 
 def expansion(var: ir.Var, graph: DependenceGraph, depth: int = 4) -> list[int]:

@@ -11,6 +11,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 
 from jaxpasses import ir
 from jaxpasses.analysis import cost, devices
@@ -88,10 +89,11 @@ class CompactLanes(Pass):
         for group, lanes in choices_by_flags(graph, Terms.of(jaxpr)):
             allowed = [c for c in group if c.node not in fixed and not ir.in_named_scope(c.eqn, ALL_LANES)]
             allowed = [c for c in allowed if not (context.strict and c.drops_nan)]
-            if self.min_gain and _only_masks(group[0], constant, graph):
+            cases = _seldom_taken(group, constant, graph) if self.min_gain else range(len(group[0].arms))
+            if not cases:
                 continue
             for region in independent_regions(graph, allowed, fixed):
-                if fixed.isdisjoint(region.nodes) and (arms := self._arms(region, lanes, table, least, context)):
+                if fixed.isdisjoint(region.nodes) and (arms := self._arms(region, cases, lanes, table, least, context)):
                     if program.spare_code <= 0:
                         context.missed(region.choices[0].eqn, "other compacted arms have used up the compile time")
                         continue
@@ -102,14 +104,20 @@ class CompactLanes(Pass):
         return _branching.replace_groups(jaxpr, graph, emitters)
 
     def _arms(
-        self, region: Region, lanes: dict[int, Lanes], table: AxisTable, least: float, context: Context
+        self,
+        region: Region,
+        cases: Sequence[int],
+        lanes: dict[int, Lanes],
+        table: AxisTable,
+        least: float,
+        context: Context,
     ) -> list[Arm]:
-        """The cases that are worth a branch."""
+        """Those of `cases` that are worth a branch."""
         machine, graph, first = cost.machine(context.platform), region.graph, region.choices[0]
         shape, results = lanes[first.node].shape, [choice.eqn.outvars[0] for choice in region.choices]
         least = max(2 * least / region.case_count, self.min_gain * _overhead(region, math.prod(shape), machine))
         varying, arms = ir.varying_axes(first.selector), []
-        for case in range(region.case_count):
+        for case in cases:
             nodes = [node for node in region.skippable if case in region.cases[node]]
             time = machine.total(graph.eqns[node] for node in nodes)
             if not time or time < least:
@@ -141,10 +149,13 @@ def _may_be_masked(eqn: ir.Eqn) -> bool:
     return eqn.primitive.name in ("select_n", "mul") and ir.size(eqn.outvars[0]) > 1
 
 
-def _only_masks(choice: Choice, constant: set[int], graph: DependenceGraph) -> bool:
-    """Whether the flags are a fixed pattern, or hide scores from a softmax. Such flags are mostly set."""
-    fills = [choice.terms[atom].range.value for atoms in choice.needs for atom in atoms]
-    return graph.producer.get(choice.selector) in constant or any(fill and fill <= _HIDING_FILL for fill in fills)
+def _seldom_taken(group: Sequence[Choice], constant: set[int], graph: DependenceGraph) -> Sequence[int]:
+    """The cases that few lanes may take. Most lanes pass a fixed pattern, or a mask that hides scores."""
+    if graph.producer.get(group[0].selector) in constant:
+        return []
+    cases = range(len(group[0].arms))
+    fills = [[choice.terms[atom].range.value for choice in group for atom in choice.needs[case]] for case in cases]
+    return [case for case in cases if any(fill and fill <= _HIDING_FILL for fill in fills[case])] or cases
 
 
 def _without_the_usual_arm(arms: list[Arm]) -> list[Arm]:
@@ -160,8 +171,16 @@ def _without_the_usual_arm(arms: list[Arm]) -> list[Arm]:
 
 
 def _overhead(region: Region, lanes: int, machine: cost.Machine) -> float:
-    results = [choice.eqn.outvars[0] for choice in region.choices]
-    return machine.branch + 4 * machine.element * lanes + machine.traffic([*region.unfused_inputs(), *results])
+    """The time to count the flags, to branch, and to move values in and out of the branch."""
+
+    def move(var: ir.Var, passes_over_it: int) -> float:
+        # A boolean takes as long as a float.
+        return machine.kernel + passes_over_it * machine.byte * max(ir.nbytes(var), 4 * ir.size(var))
+
+    # An input that was fused gets a kernel of its own, which reads and writes; then the branch reads it.
+    inputs = sum(move(var, 3) for var in region.unfused_inputs())
+    results = sum(move(choice.eqn.outvars[0], 1) for choice in region.choices)
+    return machine.branch + 4 * machine.element * lanes + inputs + results
 
 
 def _emit(compaction: Compaction, total: float, context: Context, builder: ir.Builder) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, overload
 
 import jax
+import numpy as np
 
 from jaxpasses import ir
 from jaxpasses.dynamic import DynamicFunction
@@ -87,6 +88,10 @@ def optimize(
         raise TypeError(f"optimize() has no option {unknown[0]!r}. Its options are {known}.")
     if len(fun) > 1:
         raise TypeError("optimize() takes one function; give its options as keywords")
+    # These are read and compared more than once, which a generator or a NumPy array would not survive.
+    for name, value in jit_options.items():
+        if name.startswith(("static_", "donate_")) and np.iterable(value) and not isinstance(value, str):
+            jit_options[name] = tuple(value)
     is_static = dynamic is None or dynamic is False
     if is_static and (constraints is not None or buckets is not None):
         raise TypeError("constraints and buckets need dynamic, which names the dimensions that they speak of")

@@ -116,6 +116,15 @@ def test_static_arguments(options):
     assert fast(X, 3).shape == fast(X, n=3).shape == (3, 128)
 
 
+def test_static_arguments_given_as_any_iterable():
+    def fun(start, stop, x):
+        return x[start:stop]
+
+    once_only = [{"static_argnums": iter([0, 1])}, {"static_argnames": iter(["start", "stop"])}]
+    for options in [*once_only, *({"static_argnums": np.arange(2)} for _ in range(2))]:
+        assert optimize(fun, **options)(1, 4, X).shape == (3, 128)
+
+
 @pytest.mark.parametrize("options", [{"donate_argnums": 1}, {"donate_argnames": "x"}])
 def test_donation(options):
     x = jnp.array(X) + 0

@@ -41,6 +41,7 @@ def explain(fun: Callable[..., Any], *, platform: str | None = None, details: bo
         traced = jitted.trace(*args, **kwargs)
         padded, remarks = jitted.describe(args, kwargs) if isinstance(jitted, DynamicFunction) else (None, [])
         jaxpr, pipeline = ir.open_deferred_call(traced.jaxpr)
+        is_optimized = pipeline is not None
         if not isinstance(pipeline, Pipeline):
             pipeline = Pipeline.create(None, strict=False, verify=False)
         context = Context(target, device_count(jaxpr, (args, kwargs, pipeline.shardings)), differentiable=False)
@@ -48,7 +49,8 @@ def explain(fun: Callable[..., Any], *, platform: str | None = None, details: bo
         before = ir.absorb_deferred_calls(jaxpr, lambda _: True)
         rewritten = _rewrite(padded or jaxpr, pipeline, context, lambda *step: steps.append(Step(*step)))
         after = rewritten or padded or before
-        report = Report(remarks + _without_repeats(context.remarks), before, after, target, name=name_of(fun))
+        remarks = remarks + _without_repeats(context.remarks)
+        report = Report(remarks, before, after, target, name=name_of(fun), is_optimized=is_optimized)
         if not details:
             return report
         compile_jaxpr = compiler(traced, target, context.device_count)

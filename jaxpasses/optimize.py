@@ -172,6 +172,9 @@ class _Deferred:
             drop_own_frames(error)
             raise
 
+    def __repr__(self) -> str:
+        return repr(self._fun())
+
     def __reduce__(self) -> Any:
         return _Deferred, (functools.partial(_identity, self._fun()), self.pipeline, self._options)
 

@@ -37,7 +37,8 @@ def assert_equivalent(
     """
     pipeline = Pipeline.create(passes, strict, verify=True, origin=repr(fun))
     plain = jax.jit(fun)
-    assert_same_results(jax.jit(ir.deferring(plain, pipeline))(*args, **kwargs), plain(*args, **kwargs), rtol, atol)
+    expected = plain(*args, **kwargs)  # first, so that the user's own errors name their function
+    assert_same_results(jax.jit(ir.deferring(plain, pipeline))(*args, **kwargs), expected, rtol, atol)
 
 
 def assert_same_results(results: Any, under_jit: Any, rtol: float | None = None, atol: float | None = None) -> None:

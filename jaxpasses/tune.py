@@ -14,6 +14,7 @@ import jax
 
 from jaxpasses import ir, passes, testing
 from jaxpasses.analysis import cost, effects
+from jaxpasses.context import Context
 from jaxpasses.explain import explain
 from jaxpasses.optimize import optimize, unbind, unwrap
 from jaxpasses.pipeline import Pass, Pipeline, name_of
@@ -64,6 +65,8 @@ def tune(fun: Callable[..., Any], budget: float = 60, **options: Any) -> Callabl
         raise ValueError(f"budget must be a positive number of seconds, not {budget!r}")
 
     def tuned(*args: Any, **kwargs: Any) -> Passes:
+        if args and isinstance(args[-1], Context):
+            raise TypeError("tune(fun) is not a pass. Call it with the arguments of fun: passes=tune(fun)(*args)")
         function, args = unbind(fun, args)
         plain, own = unwrap(function)
         return _Search(plain, own | options, args, kwargs, time.perf_counter() + budget).run()
@@ -90,6 +93,8 @@ class _Search:
         _say(f"jax.jit takes {cost.format_seconds(self._time(self._best)[1])}")
         # Where they are as fast, the starting passes win: other arguments may give them more to skip.
         longest = self._try("the starting passes", self._start.passes, margin=1 / _MARGIN)
+        if len(self._programs) == 1:
+            _say("the starting passes give jit's program")
         for label, index, replacement in self._changes():
             if time.perf_counter() + longest > self._deadline:
                 _say("the budget is spent")
@@ -140,7 +145,8 @@ class _Search:
             _say(f"{label}: rejected, because {' '.join(str(error).split())[:200]}")
             return 0.0
         seconds, speed_up = self._race(candidate)
-        _say(f"{label}: {cost.format_seconds(seconds)}, {speed_up:.2f}x the speed of the best so far")
+        own, best = map(cost.format_seconds, (seconds, seconds * speed_up))
+        _say(f"{label}: {own} against {best} for the best so far, {speed_up:.2f}x its speed")
         return speed_up
 
     def _race(self, candidate: Any) -> tuple[float, float]:

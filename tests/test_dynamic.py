@@ -238,7 +238,7 @@ def test_errors_in_the_function_are_those_of_jit():
 @pytest.mark.parametrize(
     "options, shapes, message",
     [
-        ({"dynamic": {"x": "n"}}, [(5, 3), (5,)], r"x has the shape \(5, 3\), but its spec 'n' has 1 axes"),
+        ({"dynamic": {"x": "n"}}, [(5, 3), (5,)], r"x has the shape \(5, 3\), but its spec 'n' has rank 1"),
         ({"dynamic": {"x": "n, 4"}}, [(5, 3), (5,)], "axis 1 of x has size 3, but its spec says '4'"),
         ({"dynamic": {"x": "n, _", "y": "n"}}, [(5, 3), (6,)], "axis 0 of y has size 6.*n = 5 from axis 0 of x"),
         ({"dynamic": {"y": "2*n"}}, [(5, 3), (5,)], r"axis 0 of y has size 5, but its spec says '2\*n'"),

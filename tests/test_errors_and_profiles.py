@@ -10,6 +10,7 @@ import pytest
 from helpers import X, tower
 
 from jaxpasses import explain, optimize
+from jaxpasses.testing import assert_equivalent
 
 DECORATORS = {"static": optimize, "dynamic": functools.partial(optimize, dynamic="n, _")}
 
@@ -43,6 +44,12 @@ def failure(fun):
 @pytest.mark.parametrize("fun", [branches_on_a_value, mismatches, refuses_one_size, returns_a_string])
 def test_errors_read_as_under_jit(fun, kind):
     assert failure(DECORATORS[kind](fun)) == failure(jax.jit(fun))
+
+
+def test_an_argument_that_is_no_array_is_blamed_on_the_users_function():
+    for run in (optimize(tower), functools.partial(assert_equivalent, tower)):
+        with pytest.raises(TypeError, match=re.escape(f"argument to {tower} as")):
+            run("text")
 
 
 def test_our_frames_show_when_jaxs_do():

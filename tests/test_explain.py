@@ -116,3 +116,11 @@ def test_a_fallback_keeps_its_reason():
         return jnp.where(flags[:, None], jnp.cumsum(tower(x), 0), x)
 
     assert [remark.applied for remark in explain(fun)(X[:, 0] > 0, X).remarks] == [True, False]
+
+
+def test_says_when_the_function_is_not_optimized():
+    outside = jax.jit(jax.grad(lambda x, flag: optimize(step)(flag, x)[0].sum()))
+    for fun, is_optimized in ((outside, False), (optimize(outside), True)):
+        report = explain(fun)(X, True)
+        assert report.is_optimized == is_optimized and report.after is not report.before
+        assert all(("is not optimized" in form) != is_optimized for form in (str(report), report._repr_html_()))

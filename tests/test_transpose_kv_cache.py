@@ -82,6 +82,13 @@ def test_allocation_and_prefill_follow_with_no_transpose_of_the_cache():
     assert not large_transposes(rewritten(PASS, fun, TOKENS, 20))
 
 
+def test_a_fresh_allocation_in_a_while_loop():
+    def fun(x, stop):
+        return lax.fori_loop(0, stop, lambda i, state: step(*state, i), ([jnp.zeros(CACHE)] * 2, x))[1]
+
+    check(fun, TOKENS[0], 20)
+
+
 def test_callers_see_their_own_shapes():
     check(lambda tokens, caches: generate(tokens, caches=caches), TOKENS, [normal(1, *CACHE), normal(2, *CACHE)])
 

@@ -47,7 +47,7 @@ def test_it_finds_the_fastest_chunk_and_prints_as_code(pretend, capsys):
     assert tuple(eval(repr(best))) == best
     assert_close(optimize(per_lane, passes=best)(FLAGS, X), jax.jit(per_lane)(FLAGS, X))
     progress = capsys.readouterr().err
-    assert "jax.jit takes 1 s" in progress and "CompactLanes(chunk=4): 100 ms, 3.00x" in progress
+    assert "jax.jit takes 1 s" in progress and "CompactLanes(chunk=4): 100 ms against 300 ms" in progress
     assert "TransposeKVCache(order" not in progress.rpartition("the fastest")[0], "equal programs are timed once"
 
 
@@ -121,3 +121,8 @@ def test_its_own_refs_are_no_effect():
 def test_a_bad_budget(budget):
     with pytest.raises(ValueError, match="positive number of seconds"):
         tune(per_lane, budget=budget)
+
+
+def test_forgetting_the_arguments():
+    with pytest.raises(TypeError, match=re.escape("passes=tune(fun)(*args)")):
+        optimize(tower, passes=tune(tower))(X)

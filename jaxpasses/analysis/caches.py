@@ -108,11 +108,15 @@ class BufferGraph:
                 self._enter(eqn, scope)
 
     def _enter(self, eqn: ir.Eqn, scope: ir.Scope) -> None:
-        for position, carry in ir.carries(eqn).items():
+        carries = ir.carries(eqn)
+        for position, carry in carries.items():
             self._link(eqn.invars[position], eqn.outvars[carry])
         for body in ir.bodies(eqn):
             for position, var in zip(body.sources, body.jaxpr.invars):
                 self._link(eqn.invars[position], var)
+                # No link leads back through an allocation, so each reader of a carry needs one to the result.
+                if position in carries:
+                    self._link(var, eqn.outvars[carries[position]])
             for result, var in zip(body.jaxpr.outvars if body.gives_results else (), eqn.outvars):
                 self._link(result, var)
             self._read(body.jaxpr, scope.enter(body))

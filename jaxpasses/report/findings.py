@@ -47,6 +47,7 @@ class Findings:
         after: The jaxpr that `optimize` compiles.
         platform: The platform whose costs decided.
         name: The function's name.
+        is_optimized: Whether the function is one that `optimize` made. If not, `after` is not what it runs.
         steps: With `details=True`, the jaxpr after each pass that changed it.
         compiled_before: With `details=True`, what XLA makes of `before`.
         compiled_after: The same for `after`.
@@ -58,6 +59,7 @@ class Findings:
     platform: str
     _: dataclasses.KW_ONLY
     name: str = "the function"
+    is_optimized: bool = True
     steps: list[Step] = dataclasses.field(default_factory=list)
     compiled_before: Compiled | None = None
     compiled_after: Compiled | None = None

@@ -58,7 +58,7 @@ def _report(found: Findings, room: _Room) -> Markup:
     return tag(
         "div.jaxpasses",
         tag("style", Markup(style)),
-        tag("p.headline", tag("b", found.name), " ", text.verdict(found)),
+        tag("p.headline", tag("b", found.name), " ", text.verdict(found), " ", text.reminder(found)),
         _remarks(found.remarks),
         _costs(before, after, found.platform),
         _changes(title, before, after, room.jaxpr, room.advice),

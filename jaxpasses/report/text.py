@@ -10,7 +10,7 @@ from jaxpasses import ir
 from jaxpasses.context import Remark
 from jaxpasses.report.findings import Findings
 
-XLA_CAVEAT = "XLA counts a loop's body once and a cond's dearest branch, so skipped work does not lower its figures."
+XLA_CAVEAT = "XLA counts a loop's body once and a cond's costliest branch, so skipped work does not lower its figures."
 
 _FIGURES = [
     ("FLOPs", "flops", ""),
@@ -24,6 +24,7 @@ def render(found: Findings, width: int) -> str:
     lines = _remarks(applied_first(found.remarks), width)
     if found.after is found.before or not found.remarks:
         lines += textwrap.wrap(verdict(found), width)
+    lines += textwrap.wrap(reminder(found), width)
     if found.steps:
         sizes = [(f"after {name}", f"{equation_count(jaxpr):,}") for name, jaxpr in found.steps]
         lines += ["", *_table([("", "equations"), ("as written", f"{equation_count(found.before):,}"), *sizes])]
@@ -38,6 +39,12 @@ def verdict(found: Findings) -> str:
     if not found.remarks:
         return "The passes changed the program without a remark."
     return f"Rewrites for {found.platform}: {tally(found.remarks)}."
+
+
+def reminder(found: Findings) -> str:
+    if found.is_optimized or found.after is found.before:
+        return ""
+    return "This is what optimize would do. The function itself is not optimized."
 
 
 def tally(remarks: Sequence[Remark]) -> str:

@@ -133,7 +133,7 @@ def _fit(spec: str, call: Call, leaf: int) -> tuple[Expression, ...]:
         at = dims.index(_REST)
         dims[at : at + 1] = [_SAME] * (len(shape) - len(dims) + 1)
     if len(dims) != len(shape):
-        raise ValueError(f"{call.leaf_name(leaf)} has the shape {shape}, but its spec {spec!r} has {len(dims)} axes")
+        raise ValueError(f"{call.leaf_name(leaf)} has the shape {shape}, but its spec {spec!r} has rank {len(dims)}")
     return tuple(Expression(size) if dim == _SAME else dim for dim, size in zip(dims, shape))
 
 

@@ -276,6 +276,11 @@ def in_a_loop(step):
     return lambda p, x, call: lax.fori_loop(0, 3, lambda _, x: step(p, x, call), x)
 
 
+def called_before_the_loop(p, x, call):
+    y = call(x)
+    return lax.fori_loop(0, 3, lambda _, x: jnp.where(p, tower(jnp.where(~p & (x > 0), y, x)), x), x)
+
+
 def restacked(p, x, call):
     return lax.fori_loop(0, 2 + p, lambda _, s: jnp.stack([s[0] + 1, call(s[1])]), jnp.stack([x, x]))[0]
 
@@ -288,6 +293,13 @@ def restacked(p, x, call):
         lambda p, x, call: lax.cond(p, lambda y: x, lambda y: y, lax.cond(p, call, tower, x)),
         in_a_loop(lambda p, x, call: lax.cond(p, lambda y: y, lambda y: x + 1, call(x))),
         restacked,
+        lambda p, x, call: jnp.where(p, tower(jnp.where(~p & (x > 0), call(x), x)), x),
+        lambda p, x, call: lax.cond(p, tower, lambda y: x, jnp.where(~p & (x > 0), call(x), tower(x))),
+        called_before_the_loop,
+        lambda p, x, call: jnp.where(p, tower(jnp.where(jnp.where(p, False, x > 1) & (x > 0), call(x), x)), x),
+        lambda p, x, call: lax.cond(p, lambda: jnp.where(p, 0, 2) * call(x).astype(int), lambda: x.astype(int)),
+        lambda p, x, call: lax.cond(p, lambda: jnp.where(p, False, x > 1) & (call(x) > 0), lambda: x > 0),
+        lambda p, x, call: jnp.where(jnp.where((p > 1) | (p < 0), x > 1, False), call(x), x),
     ],
 )
 def test_a_pure_callback_runs_although_its_result_is_never_chosen(fun):

@@ -80,7 +80,7 @@ def trace_tree(fun: Callable[..., Any], avals: Sequence[Any], *, lower: bool = T
     return trace(flat, avals, lower=lower), trees[0]
 
 
-def full_like(atom: Atom, number: int) -> Any:
+def full_like(atom: Atom, number: float) -> Any:
     """A constant of exactly this type, with its sharding. Zero also works for random keys."""
     if read.has_dtype(atom, jax.dtypes.prng_key):
         aval = read.aval(atom)

@@ -10,6 +10,7 @@ from typing import ClassVar
 from jaxpasses import ir
 from jaxpasses.analysis import effects
 from jaxpasses.context import Context
+from jaxpasses.passes._resolve import callback_at_risk
 
 
 class Pass(abc.ABC):
@@ -24,7 +25,8 @@ class Pass(abc.ABC):
         if (rewritten := self.rewrite(flat, context)) is flat:
             return jaxpr
         live = ir.drop_dead_code(rewritten)
-        if self._prunes or (lost := effects.first_lost(flat, live)) is None:
+        lost = None if self._prunes else effects.first_lost(flat, live)
+        if (lost := lost or callback_at_risk(live)) is None:
             return live
         del context.remarks[reported:]
         context.missed(lost, f"after the rewrite nothing would read this {lost.primitive.name}, so it would not run")

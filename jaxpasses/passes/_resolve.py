@@ -22,6 +22,14 @@ def resolve_choices(jaxpr: ir.Jaxpr, context: Context, *, learn: bool) -> ir.Jax
     return _Resolver(jaxpr, Terms.of(jaxpr), Facts(), set(), context, learn).run()
 
 
+def callback_at_risk(jaxpr: ir.Jaxpr) -> ir.Eqn | None:
+    """A `pure_callback` that nothing would read once XLA had folded the program's constants."""
+    if not any(map(effects.has_undeclared_effect, jaxpr.eqns)):
+        return None
+    folded = _Resolver(jaxpr, Terms.of(jaxpr), Facts(), set(), Context("cpu"), learn=False, like_xla=True).run()
+    return None if folded is jaxpr else effects.first_lost(jaxpr, ir.drop_dead_code(folded))
+
+
 @dataclasses.dataclass
 class _Resolver:
     jaxpr: ir.Jaxpr
@@ -31,6 +39,8 @@ class _Resolver:
     anchors: set[ir.Var]
     context: Context
     learn: bool
+    # Whether to fold whatever a constant decides, callback or not.
+    like_xla: bool = False
 
     def run(self) -> ir.Jaxpr:
         self._builder = ir.Builder(self.jaxpr)
@@ -42,6 +52,8 @@ class _Resolver:
                 self._cond(eqn)
             elif eqn.primitive.name == "select_n":
                 self._select(eqn)
+            elif self.like_xla and (value := self._absorbed(eqn)) is not None:
+                self._builder.emit(eqn.outvars, [], functools.partial(_constant, eqn, value), eqn)
             else:
                 self._builder.keep(ir.rewrite_bodies(eqn, functools.partial(self._descend, facts=self.facts)))
         return self._builder.finish()
@@ -51,14 +63,21 @@ class _Resolver:
         if self._is_anchor(body.parent.invars):
             clear = {var for var, atom in body.fixed.items() if not self._is_anchor([atom])}
             anchors = set(body.jaxpr.invars) - clear
-        return _Resolver(body.jaxpr, self.terms.enter(body), facts, anchors, self.context, self.learn).run()
+        terms = self.terms.enter(body)
+        return dataclasses.replace(self, jaxpr=body.jaxpr, terms=terms, facts=facts, anchors=anchors).run()
+
+    def _absorbed(self, eqn: ir.Eqn) -> float | None:
+        """The result of an operation like `False & x`."""
+        if len(eqn.outvars) == 1 and self._is_anchor(eqn.invars):
+            return self.terms[eqn.outvars[0]].range.value
+        return None
 
     def _is_anchor(self, atoms: Sequence[ir.Atom]) -> bool:
         return bool(self.anchors) and not self.anchors.isdisjoint(ir.variables(atoms))
 
     def _live_cases(self, eqn: ir.Eqn, count: int) -> list[int]:
         live = self.facts.possible_cases(self.terms[eqn.invars[0]], count)
-        if len(live) < count and self._is_anchor(eqn.invars):
+        if len(live) < count and self._is_anchor(eqn.invars) and not self.like_xla:
             reads = [choices.branch_operands(eqn, k) if ir.is_branch(eqn) else [eqn.invars[1 + k]] for k in live]
             dropped = set(ir.variables(eqn.invars)).difference(*map(ir.variables, reads))
             if self._is_anchor(list(dropped)):
@@ -132,6 +151,10 @@ class _Resolver:
 
 def _same_types(a: Sequence[ir.Atom], b: Sequence[ir.Atom]) -> bool:
     return all(ir.same_type(x.aval, y.aval) for x, y in zip(a, b))
+
+
+def _constant(eqn: ir.Eqn, value: float, values: ir.Values) -> list[object]:
+    return [ir.full_like(eqn.outvars[0], value)]
 
 
 def _narrow_switch(eqn: ir.Eqn, live: list[int], values: ir.Values) -> list[object]:

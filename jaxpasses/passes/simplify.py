@@ -14,7 +14,7 @@ from collections.abc import Hashable
 from jaxpasses import ir
 from jaxpasses.analysis import effects
 from jaxpasses.context import Context
-from jaxpasses.passes._resolve import resolve_choices
+from jaxpasses.passes._resolve import callback_at_risk, resolve_choices
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,9 +22,12 @@ class Simplify:
     """Inline plain jits, resolve constant predicates, share repeated values and drop dead code."""
 
     def __call__(self, jaxpr: ir.Jaxpr, context: Context) -> ir.Jaxpr:
-        context = dataclasses.replace(context, pass_name=type(self).__name__)
+        context, reported = dataclasses.replace(context, pass_name=type(self).__name__), len(context.remarks)
         flat = ir.flatten(jaxpr, differentiable=context.differentiable)
         resolved = resolve_choices(flat, context, learn=False)
+        if resolved is not flat and callback_at_risk(resolved):
+            resolved = flat
+            del context.remarks[reported:]
         shared = ir.rewrite_everywhere(resolved, lambda body, _: _share_values(body, context))
         return flat if shared is flat else ir.drop_dead_code(shared)
 

@@ -281,6 +281,16 @@ def called_before_the_loop(p, x, call):
     return lax.fori_loop(0, 3, lambda _, x: jnp.where(p, tower(jnp.where(~p & (x > 0), y, x)), x), x)
 
 
+def overwritten_in_a_second_cond(write):
+    def fun(p, x, call):
+        ref = jax.new_ref(x)
+        lax.cond(p, lambda: write(ref, ..., call(x)), lambda: None)
+        lax.cond(p, lambda: jax.ref.set(ref, ..., x + 1), lambda: None)
+        return ref[...]
+
+    return fun
+
+
 def restacked(p, x, call):
     return lax.fori_loop(0, 2 + p, lambda _, s: jnp.stack([s[0] + 1, call(s[1])]), jnp.stack([x, x]))[0]
 
@@ -296,6 +306,8 @@ def restacked(p, x, call):
         lambda p, x, call: jnp.where(p, tower(jnp.where(~p & (x > 0), call(x), x)), x),
         lambda p, x, call: lax.cond(p, tower, lambda y: x, jnp.where(~p & (x > 0), call(x), tower(x))),
         called_before_the_loop,
+        overwritten_in_a_second_cond(jax.ref.set),
+        overwritten_in_a_second_cond(jax.ref.addupdate),
         lambda p, x, call: jnp.where(p, tower(jnp.where(jnp.where(p, False, x > 1) & (x > 0), call(x), x)), x),
         lambda p, x, call: lax.cond(p, lambda: jnp.where(p, 0, 2) * call(x).astype(int), lambda: x.astype(int)),
         lambda p, x, call: lax.cond(p, lambda: jnp.where(p, False, x > 1) & (call(x) > 0), lambda: x > 0),

@@ -60,6 +60,22 @@ def first_lost(before: ir.Jaxpr, after: ir.Jaxpr) -> ir.Eqn | None:
     return min(old, key=lambda eqn: ir.source(eqn) in kept) if len(new) < len(old) else None
 
 
+def overwritten(jaxpr: ir.Jaxpr) -> set[ir.Eqn]:
+    """The writes to a ref that a later write replaces in full before anything reads them."""
+    read, writes = set(ir.variables(jaxpr.outvars)), set()
+    replaced: set[ir.Atom] = set()
+    for eqn in reversed(jaxpr.eqns):
+        if eqn.primitive.name not in ("swap", "addupdate") or not read.isdisjoint(eqn.outvars):
+            replaced.difference_update(ir.variables(eqn.invars))
+        elif eqn.invars[0] in replaced:
+            writes.add(eqn)
+            continue
+        elif eqn.primitive.name == "swap" and ir.shape(eqn.invars[0]) == ir.shape(eqn.invars[1]):
+            replaced.add(eqn.invars[0])
+        read.update(ir.variables(eqn.invars))
+    return writes
+
+
 def first_visible(jaxpr: ir.Jaxpr) -> ir.Eqn | None:
     """An equation that shows outside the program how often it ran: a print, an I/O callback, a write to a ref."""
     outside = {var for var in (*jaxpr.invars, *jaxpr.constvars) if ir.is_ref(var)}

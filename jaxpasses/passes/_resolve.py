@@ -23,11 +23,20 @@ def resolve_choices(jaxpr: ir.Jaxpr, context: Context, *, learn: bool) -> ir.Jax
 
 
 def callback_at_risk(jaxpr: ir.Jaxpr) -> ir.Eqn | None:
-    """A `pure_callback` that nothing would read once XLA had folded the program's constants."""
+    """A `pure_callback` that nothing would read once XLA had folded constants and dropped overwritten writes."""
     if not any(map(effects.has_undeclared_effect, jaxpr.eqns)):
         return None
     folded = _Resolver(jaxpr, Terms.of(jaxpr), Facts(), set(), Context("cpu"), learn=False, like_xla=True).run()
+    folded = ir.rewrite_everywhere(folded, _drop_overwritten)
     return None if folded is jaxpr else effects.first_lost(jaxpr, ir.drop_dead_code(folded))
+
+
+def _drop_overwritten(jaxpr: ir.Jaxpr, scope: ir.Scope) -> ir.Jaxpr:
+    builder, overwritten = ir.Builder(jaxpr), effects.overwritten(jaxpr)
+    for eqn in jaxpr.eqns:
+        if eqn not in overwritten:
+            builder.keep(eqn)
+    return builder.finish()
 
 
 @dataclasses.dataclass

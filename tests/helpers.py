@@ -93,7 +93,7 @@ def assert_close(got, want):
         if jnp.issubdtype(b.dtype, jax.dtypes.prng_key):
             a, b = jax.random.key_data(a), jax.random.key_data(b)
         if jnp.issubdtype(b.dtype, jnp.floating):
-            np.testing.assert_allclose(np.float64(a), np.float64(b), rtol=1e-4, atol=1e-4)
+            np.testing.assert_allclose(np.asarray(a, np.float64), np.asarray(b, np.float64), rtol=1e-4, atol=1e-4)
         else:
             np.testing.assert_array_equal(a, b)
 

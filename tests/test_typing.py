@@ -26,7 +26,9 @@ Model().method("wrong")
 """
 
 
-def test_wrong_calls_are_the_only_errors(monkeypatch):
+def test_wrong_calls_are_the_only_errors(monkeypatch, tmp_path):
     monkeypatch.chdir(pathlib.Path(__file__).parent.parent)
-    report = api.run(["--config-file=", "--follow-imports=silent", "--disable-error-code=empty-body", "-c", PROGRAM])[0]
-    assert re.findall(r"<string>:(\d+): error", report) == ["16", "17", "18"], report
+    # Not `-c`, whose module `__main__` joins an import cycle wherever IPython is installed.
+    (file := tmp_path / "user.py").write_text(PROGRAM)
+    report = api.run(["--config-file=", "--follow-imports=silent", "--disable-error-code=empty-body", str(file)])[0]
+    assert re.findall(r"user.py:(\d+): error", report) == ["16", "17", "18"], report

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -44,7 +45,7 @@ class Body:
         """False for the test of a while loop."""
         return self.parent.primitive.name != "while" or self.index == 1
 
-    @property
+    @functools.cached_property
     def readers(self) -> dict[int, Var]:
         """By the position of each operand that is not carried, the input that gets it, or its slices or shards."""
         carried = carries(self.parent)

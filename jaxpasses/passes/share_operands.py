@@ -188,20 +188,21 @@ class _Sharing:
 
     def _loop(self, eqn: ir.Eqn) -> tuple[dict[int, int], int, _Rewrite] | None:
         """Pass one copy in and broadcast it inside, if the bodies then have no use for the broadcast."""
+        old = ir.bodies(eqn)
         for i, atom in enumerate(eqn.invars):
             for axis, count in self.copies[atom].items() if isinstance(atom, ir.Var) else ():
-                if count == ir.shape(atom)[axis] and (bodies := self._bodies_with_one_copy(eqn, i, axis)):
+                if count == ir.shape(atom)[axis] and (bodies := self._bodies_with_one_copy(old, i, axis)):
                     return {i: axis}, count, lambda operands: ir.bind_with_bodies(eqn, operands, bodies)
         return None
 
-    def _bodies_with_one_copy(self, eqn: ir.Eqn, operand: int, axis: int) -> list[ir.Jaxpr] | None:
+    def _bodies_with_one_copy(self, bodies: list[ir.Body], operand: int, axis: int) -> list[ir.Jaxpr] | None:
         trial, jaxprs, gained = dataclasses.replace(self.context, remarks=[]), [], False
-        for body in ir.bodies(eqn):
+        for body in bodies:
             var = body.readers.get(operand)
             if var is None:
                 jaxprs.append(body.jaxpr)
                 continue
-            inner_axis = axis - (len(ir.shape(eqn.invars[operand])) - len(ir.shape(var)))
+            inner_axis = axis - (len(ir.shape(body.parent.invars[operand])) - len(ir.shape(var)))
             if inner_axis < 0 or not _may_gain(body.jaxpr, var):
                 return None
             spread = _broadcasting_inside(body.jaxpr, var, inner_axis)

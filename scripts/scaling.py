@@ -1,6 +1,6 @@
 """Time the passes on programs of growing size, and print a Markdown table.
 
-    python scripts/scaling.py [--sizes 1000 10000 100000] [--memory] [PROGRAM ...]
+    python scripts/scaling.py [--sizes 1000 10000 100000] [--rounds 1] [--memory] [PROGRAM ...]
 
 Each step in size is tenfold by default. It exits with 1 if a step takes over 1.3 times its share.
 """
@@ -87,6 +87,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("wanted", nargs="*", help="programs; the default is all")
     parser.add_argument("--sizes", type=int, nargs="+", default=[1000, 10_000, 100_000], help="numbers of equations")
+    parser.add_argument("--rounds", type=int, default=1, help="measure each size this often, and keep the least")
     parser.add_argument("--memory", action="store_true", help="measure Python's peak memory in the place of time")
     options = parser.parse_args()
     if unknown := set(options.wanted) - PROGRAMS.keys():
@@ -97,7 +98,8 @@ def main():
     print("|---|" + "--:|" * (len(sizes) + 1))
     for name in options.wanted or PROGRAMS:
         cost(traced(PROGRAMS[name], 100), False)  # fills JAX's caches
-        costs = [cost(traced(PROGRAMS[name], size), options.memory) for size in sizes]
+        rounds = [[cost(traced(PROGRAMS[name], size), options.memory) for size in sizes] for _ in range(options.rounds)]
+        costs = list(map(min, zip(*rounds)))
         steps = [(b / a, m / n) for a, b, n, m in zip(costs, costs[1:], sizes, sizes[1:])]
         print(
             f"| `{name}` |", *(f"{c:.2f} {unit} |" for c in costs), f"{max(steps, default=[1])[0]:.1f}x |", flush=True

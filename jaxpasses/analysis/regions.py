@@ -164,12 +164,14 @@ class _Planner:
         stages: dict[int, set[int]] = collections.defaultdict(set)
         for node in stage.keys() - shared:
             stages[stage[node]].add(node)
-        regions = []
-        for _, nodes in sorted(stages.items(), reverse=True):
-            choices = [choice for choice in whole.choices if choice.node in nodes]
-            inside = nodes | graph.between(choice.node for choice in choices)
-            held_back = [node for node in whole.held_back if not inside.isdisjoint(graph.after[node])]
-            regions.append(Region(graph, choices, {node: whole.cases[node] for node in inside}, held_back))
+        choices: dict[int, list[Choice]] = collections.defaultdict(list)
+        for choice in whole.choices:
+            choices[stage[choice.node]].append(choice)
+        regions, held = [], set(whole.held_back)
+        for k, nodes in sorted(stages.items(), reverse=True):
+            inside = nodes | graph.between(choice.node for choice in choices[k])
+            held_back = sorted({other for node in inside for other in graph.before[node]} & held, reverse=True)
+            regions.append(Region(graph, choices[k], {node: whole.cases[node] for node in inside}, held_back))
         return regions
 
     def whole(self, choices: Sequence[Choice]) -> Region:

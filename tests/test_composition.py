@@ -321,3 +321,16 @@ def test_a_pure_callback_runs_although_its_result_is_never_chosen(fun):
         return [(jax.block_until_ready(compiled(flag, X)), len(calls))[1] for flag in (True, False)]
 
     assert counts(optimize) == counts(jax.jit) != [0, 0]
+
+
+@pytest.mark.parametrize("second, is_merged", [(jax.ref.set, False), (jax.ref.addupdate, True)])
+def test_conds_merge_unless_the_second_overwrites_a_callbacks_result(second, is_merged):
+    def fun(p, x):
+        ref = jax.new_ref(x)
+        lax.cond(p, lambda: jax.ref.set(ref, ..., jax.pure_callback(lambda y: y, x, x)), lambda: None)
+        lax.cond(p, lambda: second(ref, ..., x + 1), lambda: None)
+        return ref[...]
+
+    after = jaxpasses.explain(fun)(True, X).after
+    assert sum(eqn.primitive.name == "cond" for eqn in after.eqns) == (1 if is_merged else 2)
+    assert_close(optimize(fun)(True, X), jax.jit(fun)(True, X))

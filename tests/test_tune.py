@@ -47,7 +47,8 @@ def test_it_finds_the_fastest_chunk_and_prints_as_code(pretend, capsys):
     assert tuple(eval(repr(best))) == best
     assert_close(optimize(per_lane, passes=best)(FLAGS, X), jax.jit(per_lane)(FLAGS, X))
     progress = capsys.readouterr().err
-    assert "jax.jit takes 1 s" in progress and "CompactLanes(chunk=4): 100 ms against 300 ms" in progress
+    assert "jax.jit takes 1 s" in progress
+    assert "CompactLanes(chunk=4): 100 ms against 300 ms for the best so far, 3.00x" in progress
     assert "TransposeKVCache(order" not in progress.rpartition("the fastest")[0], "equal programs are timed once"
 
 

@@ -12,14 +12,15 @@ import warnings
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
+import jax
 from absl import logging
 
 from jaxpasses import ir
+from jaxpasses.calls import Call, Parameters
 from jaxpasses.context import Remark
 from jaxpasses.pipeline import Pipeline
 from jaxpasses.shapes import specs
 from jaxpasses.shapes.buckets import Limits
-from jaxpasses.shapes.calls import Call, Parameters
 from jaxpasses.shapes.obstacles import Obstacle
 from jaxpasses.shapes.planning import Family
 from jaxpasses.shapes.programs import Launch, Plan, Program, listed
@@ -56,8 +57,16 @@ class DynamicFunction:
         self._families: dict[Hashable, Family] = {}
         self._warned: set[str] = set()
         self._compilations: collections.deque[Remark] = collections.deque(maxlen=100)
-        # These speak of one call at its true size, as they do for `jax.jit`.
-        self.lower, self.trace, self.eval_shape = exact.lower, exact.trace, exact.eval_shape
+
+    # These three speak of one call at its true size, as they do for `jax.jit`.
+    def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        return self._exact.lower(*args, **kwargs)
+
+    def trace(self, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
+        return self._exact.trace(*args, **kwargs)
+
+    def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._exact.eval_shape(*args, **kwargs)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -70,6 +79,14 @@ class DynamicFunction:
         call = self._split(args, kwargs)
         if call is None:
             return self._exact(*args, **kwargs)
+        if jax.debug_nans.value or jax.debug_infs.value:
+            # The search for the operation at fault must not stop at one in the padding.
+            with contextlib.suppress(FloatingPointError):
+                return self._call_padded(call, args, kwargs)
+            return self._exact(*args, **kwargs)
+        return self._call_padded(call, args, kwargs)
+
+    def _call_padded(self, call: Call, args: Any, kwargs: Any) -> Any:
         key = call.form, call.avals, tuple(map(call.sharding, range(len(call.leaves)))), ir.trace_settings()
         plan, results = self._plans.get(key), None
         if plan is None:
@@ -77,7 +94,7 @@ class DynamicFunction:
                 plan, results = self._plan(call, runs=True)
                 if plan.obstacle:
                     self.trace(*args, **kwargs)  # so that the user's own errors are raised by jit, with no warning
-                    self._warn(plan.obstacle, stacklevel=4)
+                    self._warn(plan.obstacle, stacklevel=5)
                 self._announce(plan)
                 _keep(self._plans, key, plan, _MOST_PLANS)
         if plan.launch is None:
@@ -98,7 +115,9 @@ class DynamicFunction:
         family = self._new_family(call, layout, self._limits)
         if family.key not in self._families:
             _keep(self._families, family.key, family, _MOST_FAMILIES)
-        return self._families[family.key], solution.sizes
+        family = self._families[family.key]
+        family.forget_if_stale()
+        return family, solution.sizes
 
     def _plan(self, call: Call, *, runs: bool) -> tuple[Plan, list[Any] | None]:
         """The plan for a new size and, if they were computed meanwhile, the padded results."""

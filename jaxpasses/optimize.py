@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 import inspect
 import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Literal, overload
+from typing import Any, Literal, overload
 
 import jax
 import numpy as np
 
 from jaxpasses import ir
+from jaxpasses.deferring import Deferring
 from jaxpasses.dynamic import DynamicFunction
 from jaxpasses.pipeline import Pass, Pipeline
 from jaxpasses.protocols import Optimized, OptimizedDynamic, P, R
-from jaxpasses.tracebacks import drop_own_frames
 
 _OWN_OPTIONS = ["passes", "strict", "verify", "dynamic", "constraints", "buckets"]
 _JIT_OPTIONS = [name for name in inspect.signature(jax.jit).parameters if name != "fun"]
-_OPTIONS: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
+_JITTED: Any = type(jax.jit(lambda: None))
+# For each optimized function, a weak reference to the user's, and its options.
+_GIVEN: weakref.WeakKeyDictionary[Any, tuple[Any, dict[str, Any]]] = weakref.WeakKeyDictionary()
 
 Specs = Literal[True] | str | Mapping[Any, Any] | Sequence[Any]
 Buckets = Mapping[str, Iterable[int]] | Iterable[int] | None
@@ -99,22 +100,43 @@ def optimize(
     def decorate(fun: Callable[..., Any]) -> Any:
         if not callable(fun):
             raise TypeError(f"optimize() needs a function, not {fun!r}")
-        if os.environ.get("JAXPASSES_DISABLE", "").strip().lower() in ("1", "true", "yes", "on"):
+        if _is_disabled() or not _is_jittable(fun):
             plain: Any = jax.jit(fun, **jit_options)
             if not is_static:
                 plain.precompile = lambda *args, **kwargs: []
             return plain
-        deferred = _Deferred.of(fun, pipeline, jit_options)
-        jitted: Any = jax.jit(deferred, **jit_options)
-        # This also keeps `fun` alive.
-        functools.update_wrapper(jitted, fun, updated=["__dict__"] if inspect.isfunction(fun) else [])
+        deferring = Deferring.of(fun, pipeline, jit_options)
+        jitted: Any = jax.jit(deferring, **jit_options)
+        _take_identity(jitted, fun)
         if not is_static:
-            jitted = DynamicFunction(fun, jitted, deferred.pipeline, jit_options, (dynamic, constraints, buckets))
+            jitted = DynamicFunction(fun, jitted, deferring.pipeline, jit_options, (dynamic, constraints, buckets))
         own = pipeline.passes, strict, verify, dynamic, constraints, buckets
-        _OPTIONS[jitted] = dict(zip(_OWN_OPTIONS, own)) | jit_options
+        _GIVEN[jitted] = weakref.ref(fun), dict(zip(_OWN_OPTIONS, own)) | jit_options
         return jitted
 
     return decorate(*fun) if fun else decorate
+
+
+def _is_disabled() -> bool:
+    return os.environ.get("JAXPASSES_DISABLE", "").strip().lower() in ("1", "true", "yes", "on")
+
+
+def _is_jittable(fun: Any) -> bool:
+    """jit refuses the others, in its own words."""
+    try:
+        weakref.ref(fun)
+    except TypeError:
+        return False
+    return not inspect.isgeneratorfunction(fun)
+
+
+def _take_identity(jitted: Any, fun: Callable[..., Any]) -> None:
+    """Give `jitted` the name and the attributes of `fun`, as jit would, and let it keep `fun` alive."""
+    # Around a jitted function, the attributes include that jit's own state, which must not replace ours.
+    vars(jitted).update({**getattr(fun, "__dict__", {}), **vars(jitted)})
+    functools.update_wrapper(jitted, fun, updated=())
+    # `functools.wraps` overwrites `__wrapped__`, and any name that another optimized function has too.
+    setattr(jitted, f"_optimizes_{id(fun)}", fun)
 
 
 def unbind(fun: Any, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
@@ -125,70 +147,11 @@ def unbind(fun: Any, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
 
 
 def unwrap(fun: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
-    """The function and the options that were given to `optimize`. Any other function has no options."""
-    is_optimized = isinstance(fun, jax.stages.Wrapped) and fun in _OPTIONS
-    return (fun.__wrapped__, dict(_OPTIONS[fun])) if is_optimized else (fun, {})
+    """The function and the options that were given to `optimize`.
 
-
-class _Deferred:
-    """What the outer jit traces: the user's function, held back for the passes.
-
-    JAX caches compiled code by function, for as long as the function lives. So that optimizing a function
-    again hits that cache, this wrapper is kept for as long as the user's function is, and refers to it weakly.
+    A jitted function stays as it is, with the options that a jit around it needs. Any other has no options.
     """
-
-    _made: ClassVar[dict[int, collections.deque[_Deferred]]] = {}
-
-    def __init__(self, fun: Callable[[], Any], pipeline: Pipeline, options: dict[str, Any]) -> None:
-        self._fun, self._options = fun, options
-        shardings = options.get("in_shardings"), options.get("out_shardings")
-        self.pipeline = Pipeline(pipeline.passes, pipeline.strict, pipeline.verify, _origin(fun()), shardings)
-        self.__name__ = getattr(fun(), "__name__", getattr(_innermost(fun()), "__name__", type(fun()).__name__))
-
-    @classmethod
-    def of(cls, fun: Callable[..., Any], pipeline: Pipeline, jit_options: dict[str, Any]) -> _Deferred:
-        if id(fun) not in cls._made:
-            weakref.finalize(fun, cls._made.pop, id(fun), None)
-        made = cls._made.setdefault(id(fun), collections.deque(maxlen=8))
-        new = cls(weakref.ref(fun), pipeline, jit_options)
-        for old in tuple(made):
-            if old.pipeline.has_options_of(pipeline) and old._options == jit_options:
-                return old
-        made.append(new)
-        return new
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        return self._fun()
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # A jit of its own makes errors name the user's arguments. It is new each time, so it caches nothing.
-        fun = self._fun()
-        fresh = functools.wraps(fun, updated=())(lambda *args, **kwargs: fun(*args, **kwargs))
-        static = {name: value for name, value in self._options.items() if name.startswith("static_")}
-        try:
-            return ir.deferring(jax.jit(fresh, **static), self.pipeline)(*args, **kwargs)
-        except Exception as error:
-            drop_own_frames(error)
-            raise
-
-    def __repr__(self) -> str:
-        return repr(self._fun())
-
-    def __reduce__(self) -> Any:
-        return _Deferred, (functools.partial(_identity, self._fun()), self.pipeline, self._options)
-
-
-def _identity(value: Any) -> Any:
-    return value
-
-
-def _innermost(fun: Any) -> Any:
-    fun = inspect.unwrap(fun)
-    return _innermost(fun.func) if isinstance(fun, functools.partial) else fun
-
-
-def _origin(fun: Any) -> str:
-    fun = _innermost(fun)
-    code = getattr(fun, "__code__", None) or getattr(type(fun).__call__, "__code__", None)
-    return f"{code.co_filename}:{code.co_firstlineno}" if code else repr(fun)
+    if isinstance(fun, _JITTED | DynamicFunction) and fun in _GIVEN:
+        plain, options = _GIVEN[fun]
+        return plain(), dict(options)
+    return fun, ir.argument_options(fun) if isinstance(fun, _JITTED) else {}

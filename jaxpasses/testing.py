@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpasses import ir
+from jaxpasses.deferring import Deferring
+from jaxpasses.optimize import unbind, unwrap
 from jaxpasses.pipeline import Pass, Pipeline
 
 __all__ = ["assert_equivalent"]
@@ -35,10 +37,12 @@ def assert_equivalent(
         rtol: The relative tolerance for floats. The default depends on their precision.
         atol: Their absolute tolerance. The default is `rtol` times the array's largest finite value.
     """
-    pipeline = Pipeline.create(passes, strict, verify=True, origin=repr(fun))
-    plain = jax.jit(fun)
-    expected = plain(*args, **kwargs)  # first, so that the user's own errors name their function
-    assert_same_results(jax.jit(ir.deferring(plain, pipeline))(*args, **kwargs), expected, rtol, atol)
+    pipeline = Pipeline.create(passes, strict, verify=True)
+    fun, args = unbind(fun, args)
+    static = {name: value for name, value in unwrap(fun)[1].items() if name.startswith("static_")}
+    expected = jax.jit(fun, **static)(*args, **kwargs)
+    results = jax.jit(Deferring(lambda: fun, pipeline, static), **static)(*args, **kwargs)
+    assert_same_results(results, expected, rtol, atol)
 
 
 def assert_same_results(results: Any, under_jit: Any, rtol: float | None = None, atol: float | None = None) -> None:

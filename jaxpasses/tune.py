@@ -14,11 +14,11 @@ import jax
 
 from jaxpasses import ir, passes, testing
 from jaxpasses.analysis import cost, effects
+from jaxpasses.calls import Parameters
 from jaxpasses.context import Context
 from jaxpasses.explain import explain
 from jaxpasses.optimize import optimize, unbind, unwrap
 from jaxpasses.pipeline import Pass, Pipeline, name_of
-from jaxpasses.shapes.calls import Parameters
 
 # A candidate must win by this much, or noise would choose.
 _MARGIN = 1.03

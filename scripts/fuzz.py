@@ -29,12 +29,14 @@ from jaxpasses import passes
 
 # Each batch is one of these in turn, and has a process of its own, since JAX keeps all that it compiles.
 BATCHES = [
-    (cases.pure(["none"]), 200),
+    (cases.pure(), 200),
     (cases.effectful, 300),
-    (cases.pure(cases.TRANSFORMS[1:]), 100),
+    (cases.pure(around=cases.TRANSFORMED), 100),
     (cases.decoding, 25),
-    (cases.pure(["none"], programs.shallow_programs), 400),
-    (cases.pure(cases.TRANSFORMS[1:], programs.shallow_programs), 300),
+    (cases.pure(programs.shallow_programs), 400),
+    (cases.pure(programs.shallow_programs, cases.TRANSFORMED), 250),
+    (cases.pure(programs.shallow_programs, cases.BATCHED, is_dynamic=True), 60),
+    (cases.pure(programs.dear_programs, [(), *cases.TRANSFORMED], is_forced=False), 150),
 ]
 
 

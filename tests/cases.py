@@ -11,27 +11,65 @@ import programs
 from helpers import assert_close
 from hypothesis import strategies as st
 
-from jaxpasses import optimize, passes
+from jaxpasses import explain, optimize, passes
+from jaxpasses.dynamic import ERASE_SHAPES
 from jaxpasses.pipeline import Pipeline, name_of
+from jaxpasses.shapes.programs import Plan
 
-TRANSFORMS = ["none", "vmap", "vmap_outside", "grad", "grad_outside", "vmap_of_grad", "dynamic"]
 REFUSABLE = ["get", "swap", "addupdate", "io_callback", "cond", "cos", "tanh", "scan"]
+
+
+def _gradient(fun):
+    def loss(*args):
+        floats, payload = fun(*args)
+        return jnp.sin(floats).sum(), payload
+
+    return jax.grad(loss, 3, has_aux=True)
+
+
+TRANSFORMS = {"jit": jax.jit, "vmap": jax.vmap, "grad": _gradient, "checkpoint": jax.checkpoint}
+ENTRY_POINTS = {
+    "call": lambda fun, args: fun,
+    "lower": lambda fun, args: fun.lower(*args).compile(),
+    "trace": lambda fun, args: fun.trace(*args).lower().compile(),
+    "export": lambda fun, args: jax.jit(jax.export.export(fun)(*args).call),
+    "wraps": lambda fun, args: functools.wraps(lambda *args: None)(fun),
+}
+SETTINGS = {
+    "default": contextlib.nullcontext,
+    "enable_checks": lambda: jax.enable_checks(True),
+    "check_tracer_leaks": lambda: jax.check_tracer_leaks(True),
+    "debug_key_reuse": lambda: jax.debug_key_reuse(True),
+    "debug_nans": lambda: jax.debug_nans(True),
+    "strict_promotion": lambda: jax.numpy_dtype_promotion("strict"),
+    "no_rank_promotion": lambda: jax.numpy_rank_promotion("raise"),
+    "transfer_guard": lambda: jax.transfer_guard("disallow"),
+    "x64": lambda: jax.enable_x64(True),
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Case:
     program: list
-    transform: str = "none"
+    # Transformations of the function before and after it is optimized, innermost first.
+    inside: tuple = ()
+    outside: tuple = ()
+    entry: str = "call"
+    setting: str = "default"
+    is_dynamic: bool = False
     has_effects: bool = False
+    # With effects, whether the function closes over its refs, which then last from call to call.
+    has_state: bool = False
     payload: str = "int32"
     strict: bool = False
+    # Whether the cost model is told to take every chance, without which few tiny programs would change.
+    is_forced: bool = True
     cache_order: str | None = None
     # The primitives that `OutlineSubgraphs` leaves out, or None to leave out that pass.
     refused: frozenset | None = None
 
     @property
     def passes(self):
-        """The programs are tiny, so the cost model is told to take every chance."""
         eager = [
             passes.FunctionalizeConds(min_gain=0),
             passes.SplitStackedCarries(min_gain=0),
@@ -41,7 +79,8 @@ class Case:
             passes.NarrowSelects(min_gain=0),
             passes.TransposeKVCache(order=self.cache_order),
         ]
-        chosen = [next((new for new in eager if type(new) is type(one)), one) for one in passes.DEFAULT]
+        replacements = {type(one): one for one in eager} if self.is_forced else {}
+        chosen = [replacements.get(type(one), one) for one in passes.DEFAULT]
         if self.refused is not None:
             chosen.append(passes.OutlineSubgraphs(lambda eqn: eqn.primitive.name not in self.refused))
         return chosen
@@ -53,18 +92,37 @@ def _cases(program, **fixed):
         "payload": st.sampled_from(programs.PAYLOAD_DTYPES + programs.WIDE_DTYPES),
         "strict": st.sampled_from([False] * 5 + [True]),
         "refused": refusals if "has_effects" in fixed else st.one_of(*[st.none()] * 5, refusals),
+        "setting": st.just("default") | st.sampled_from(list(SETTINGS)),
+        "entry": st.just("call") | st.sampled_from(list(ENTRY_POINTS)),
     }
     return st.builds(Case, program, **(choices | fixed))
 
 
-def pure(transforms, program=programs.pure_programs):
-    return _cases(program, transform=st.sampled_from(transforms))
+def pure(program=programs.pure_programs, around=((),), **fixed):
+    """`around` lists the choices of transformations. Others join them, and `optimize` stands anywhere among them."""
+
+    @st.composite
+    def cases(draw):
+        chain = [*draw(st.sampled_from(around))]
+        for extra in draw(st.lists(st.sampled_from(["jit", "checkpoint"]), max_size=2)):
+            chain.insert(draw(st.integers(0, len(chain))), extra)
+        place = draw(st.just(len(chain)) | st.integers(0, len(chain)))
+        case = draw(_cases(program, **{name: st.just(value) for name, value in fixed.items()}))
+        if case.is_dynamic:
+            return dataclasses.replace(case, inside=tuple(chain), entry="call")
+        return dataclasses.replace(case, inside=tuple(chain[:place]), outside=tuple(chain[place:]))
+
+    return cases()
 
 
-effectful = _cases(programs.effectful_programs, has_effects=st.just(True))
+BATCHED = [("vmap",), ("vmap",), ("grad", "vmap")]
+TRANSFORMED = [("vmap",), ("grad",), ("grad", "vmap")]
+effectful = _cases(
+    programs.effectful_programs, has_effects=st.just(True), has_state=st.booleans(), entry=st.just("call")
+)
 decoding = _cases(
     programs.decoding_programs,
-    transform=st.sampled_from(["none"] * 6 + ["vmap", "grad"]),
+    inside=st.sampled_from([()] * 6 + [("vmap",), ("grad",)]),
     payload=st.just("int32"),
     cache_order=st.sampled_from([None, "bhds", "sbhd", "dhsb"]),
 )
@@ -72,37 +130,58 @@ decoding = _cases(
 
 @contextlib.contextmanager
 def changes():
-    """A set that gets the name of each pass that changes a program."""
-    names, apply = set(), Pipeline._apply
+    """A set that gets the name of each pass that changes a program, and of shape erasure if a padded one runs."""
+    names, apply, finish = set(), Pipeline._apply, Plan.finish
 
-    def watched(self, one, jaxpr, context):
+    def watched_apply(self, one, jaxpr, context):
         result = apply(self, one, jaxpr, context)
-        names.update([name_of(one)] * (result is not jaxpr))
+        if result is not jaxpr:
+            names.add(name_of(one))
         return result
 
-    with mock.patch.object(Pipeline, "_apply", watched):
+    def watched_finish(self, results):
+        names.add(ERASE_SHAPES)
+        return finish(self, results)
+
+    with mock.patch.object(Pipeline, "_apply", watched_apply), mock.patch.object(Plan, "finish", watched_finish):
         yield names
 
 
 def check(case):
     """Returns the names of the passes that changed the program."""
-    is_wide = case.payload in programs.WIDE_DTYPES
+    is_wide = case.payload in programs.WIDE_DTYPES or case.setting == "x64"
+    if case.payload == "key" and case.setting == "debug_key_reuse":  # The programs do reuse keys.
+        case = dataclasses.replace(case, setting="default")
     with jax.enable_x64(is_wide), changes() as changed:
-        calls = programs.inputs(case.payload, "float64" if is_wide else "float32")
+        calls = programs.inputs(case.payload, "float64" if case.payload in programs.WIDE_DTYPES else "float32")
         decorate = functools.partial(optimize, passes=case.passes, strict=case.strict, verify=True)
         (_check_effects if case.has_effects else _check_values)(case, decorate, calls)
-    return changed | ({"EraseShapes"} if case.transform == "dynamic" else set())
+    return changed
+
+
+def _leniently(fun):
+    """The programs promote freely. Strict settings stay in force for whatever else is traced."""
+
+    @functools.wraps(fun)
+    def lenient(*args):
+        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"), jax.transfer_guard("allow"):
+            return fun(*args)
+
+    return lenient
 
 
 def _check_effects(case, decorate, calls):
-    def observe(decorate, calls):
+    def observe(decorate, calls, setting="default"):
         log = programs.Log()
-        compiled = decorate(programs.as_function(case.program, log=log))
-        results = jax.block_until_ready([compiled(*args) for args in calls])
-        jax.effects_barrier()
+        refs = programs.new_refs(calls[0][3]) if case.has_state else None
+        compiled = decorate(_leniently(programs.as_function(case.program, log=log, refs=refs)))
+        with SETTINGS[setting]():
+            results = jax.block_until_ready([compiled(*args) for args in calls])
+            jax.effects_barrier()
         return results, [tag for tag, _ in log], [value for _, value in log], log.pure_calls
 
-    got, want = observe(decorate, calls), observe(jax.jit, calls)
+    setting = "default" if case.setting == "transfer_guard" else case.setting  # Callbacks transfer.
+    got, want = observe(decorate, calls, setting), observe(jax.jit, calls)
     with jax.disable_jit():
         results, order, logged, _ = observe(lambda fun: fun, calls[:2])
     assert got[1] == want[1] and got[1][: len(order)] == order
@@ -111,30 +190,34 @@ def _check_effects(case, decorate, calls):
     assert_close((got[0][:2], got[2][: len(order)]), (results, logged))
 
 
-def _gradient(fun):
-    def loss(*args):
-        floats, payload = fun(*args)
-        return jnp.sin(floats).sum(), payload
-
-    return jax.grad(loss, 3, has_aux=True)
+def _transformed(fun, names):
+    return functools.reduce(lambda fun, name: TRANSFORMS[name](fun), names, fun)
 
 
 def _check_values(case, decorate, calls):
-    transform = case.transform
-    plain = programs.as_function(case.program, differentiable="grad" in transform)
-    one_lane = _gradient(plain) if "grad" in transform else plain
-    is_batched = "vmap" in transform or transform == "dynamic"
-    whole = jax.vmap(one_lane) if is_batched else one_lane
-    if transform.endswith("_outside"):
-        fast = jax.jit((jax.vmap if is_batched else _gradient)(decorate(plain)))
-    else:
-        fast = decorate(whole, **({"dynamic": "lanes, ...", "buckets": [9]} if transform == "dynamic" else {}))
-
+    chain = case.inside + case.outside
+    plain = _leniently(programs.as_function(case.program, differentiable="grad" in chain))
+    is_batched = "vmap" in chain
     # Batches in which the lanes differ, and in which all take one arm or the other.
     batches = [calls, calls[:1] * 7, calls[4:5] * 7]
     inputs = [jax.tree.map(lambda *x: jnp.stack(x), *batch) for batch in batches] if is_batched else calls
-    got, jitted = [fast(*args) for args in inputs], jax.jit(whole)
+
+    shapes = {"dynamic": "lanes, ...", "buckets": [9]} if case.is_dynamic else {}
+    fast = decorate(_leniently(_transformed(plain, case.inside)), **shapes)
+    if case.outside:
+        fast = jax.jit(_leniently(_transformed(fast, case.outside)))
+    with SETTINGS[case.setting]():
+        if case.entry != "call":
+            promised, described = fast.eval_shape(*inputs[0]), explain(fast)(*inputs[0]).after.out_avals
+        run = ENTRY_POINTS[case.entry](fast, inputs[0])
+        got = [run(*args) for args in inputs]
+    if case.entry != "call":
+        for result, *types in zip(jax.tree.leaves(got[0]), jax.tree.leaves(promised), described, strict=True):
+            assert all((one.shape, one.dtype) == (result.shape, result.dtype) for one in types)
+
+    jitted = jax.jit(_transformed(plain, chain))
     assert_close(got, [jitted(*args) for args in inputs])
+    one_lane = _gradient(plain) if "grad" in chain else plain
     with jax.disable_jit():
         for i in (1, 3):
             assert_close(jax.tree.map(lambda x, i=i: x[i], got[0]) if is_batched else got[i], one_lane(*calls[i]))

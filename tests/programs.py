@@ -18,6 +18,7 @@ from jax.experimental import io_callback
 
 WIDTH = 4
 WEIGHT = np.linspace(-0.5, 0.5, WIDTH * WIDTH, dtype=np.float32).reshape(WIDTH, WIDTH)
+LARGE = np.cos(np.arange(128 * 128, dtype=np.float32)).reshape(128, 128) / 128
 
 OPERATIONS = {
     "add": lambda a, b: (a + b) / 2,
@@ -33,6 +34,8 @@ OPERATIONS = {
     "sort": lambda a, b: jnp.sort(a) / 2 + jnp.cumsum(b) / 8,
     "same": lambda a, b: a,
     "transposed": lambda a, b: jnp.tanh(a[None] @ (b[:, None] + WEIGHT).T)[0],
+    # Large enough for the default cost model to want to skip it.
+    "dear": lambda a, b: jnp.tanh(jnp.tanh(jnp.outer(jnp.tile(a, 16), jnp.tile(b, 32)) @ LARGE) @ LARGE)[::16, 0],
     "solve": lambda a, b: jnp.linalg.solve(WEIGHT + jnp.diag(3 + jnp.tanh(b)), a),
 }
 PAYLOAD_DTYPES = "bool int8 uint8 int16 uint16 int32 uint32 float16 bfloat16 float8_e4m3fn complex64 key".split()
@@ -72,6 +75,9 @@ decoding = st.tuples(
 )
 
 
+dear = st.tuples(st.just("dear"), registers, registers, registers)
+
+
 def is_key(value):
     return jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
 
@@ -84,7 +90,9 @@ def blocks(leaves, depth):
         leaves,
         st.tuples(st.sampled_from(["cond", "where", "gate"]), predicates, block, block),
         st.tuples(st.sampled_from(["cond", "where"]), predicates, block, st.just([])),
-        st.tuples(st.sampled_from(["switch", "select_n", "select"]), st.sampled_from("nm"), block, block),
+        st.tuples(
+            st.sampled_from(["switch", "select_n", "unsigned_select_n", "select"]), st.sampled_from("nm"), block, block
+        ),
         st.tuples(st.sampled_from(["scan", "while", "jit", "checkpoint", "vmap", "grad", "restack"]), block),
     )
     return st.lists(statement, min_size=1, max_size=1 + depth)
@@ -92,6 +100,7 @@ def blocks(leaves, depth):
 
 pure_programs = blocks(arithmetic, 2)
 shallow_programs = blocks(arithmetic, 1)
+dear_programs = blocks(st.one_of(dear, dear, arithmetic), 1)
 decoding_programs = st.builds(
     lambda before, decode, guard: [*before, ("where", guard, [decode], []) if guard else decode],
     blocks(arithmetic, 0),
@@ -156,6 +165,9 @@ class Machine:
                 return lax.switch(self.scalars[name], [later(a), later([]), later(b)])
             case "select_n", name, a, b:
                 return combine(lambda *arms: lax.select_n(jnp.clip(self.scalars[name], 0, 2), *arms), a, [], b)
+            case "unsigned_select_n", name, a, b:
+                which = lax.convert_element_type(self.scalars[name], jnp.uint32)  # -1 is far out of range
+                return combine(lambda *arms: lax.select_n(which, *arms), a, [], b)
             case "select", name, a, b:
                 conditions = [self.scalars[name] > 1, self.scalars["f"] > 0]
                 return combine(functools.partial(first_true, conditions), a, b, [])
@@ -252,13 +264,20 @@ def decode(x, write, read, mask, layers, batch):
     return jnp.cos(jax.tree.leaves(results)[-1]).reshape(-1, WIDTH).mean(0)
 
 
-def as_function(program, *, log=None, differentiable=False):
-    """A function of n, m, f, a 3 x WIDTH array and a payload. With `log`, it has refs and appends to it."""
+def new_refs(x):
+    return jax.new_ref(x[0] * 3), jax.new_ref(x[1] - 2)
+
+
+def as_function(program, *, log=None, refs=None, differentiable=False):
+    """A function of n, m, f, a 3 x WIDTH array and a payload.
+
+    With `log`, it appends to it and has refs: those given, or new ones in each call.
+    """
 
     def fun(n, m, f, x, payload):
-        refs = () if log is None else (jax.new_ref(x[0] * 3), jax.new_ref(x[1] - 2))
-        *floats, payload = Machine({"n": n, "m": m, "f": f}, refs, log, differentiable).run(program, [*x, payload])
-        return jnp.stack([*floats, *(ref[...] for ref in refs)]), payload
+        used = () if log is None else refs or new_refs(x)
+        *floats, payload = Machine({"n": n, "m": m, "f": f}, used, log, differentiable).run(program, [*x, payload])
+        return jnp.stack([*floats, *(ref[...] for ref in used)]), payload
 
     return fun
 

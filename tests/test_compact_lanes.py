@@ -21,7 +21,7 @@ FLAGS = [np.random.default_rng(n).permutation(LANES) < n for n in (0, 1, 4, 5, 1
 
 
 def chunk_loops(jaxpr):
-    return [eqn for eqn in find(jaxpr, "while") if ir.in_named_scope(eqn, "flagged_lanes")]
+    return [eqn for eqn in find(jaxpr, "while") if "flagged_lanes" in ir.named_scopes(eqn)]
 
 
 def check(fun, *, loops=1):

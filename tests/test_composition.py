@@ -1,16 +1,19 @@
 """`optimize` inside and outside JAX's transformations."""
 
+import firing
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import W, X, assert_close, has_branch, mesh, names, tower
+from helpers import W, X, assert_close, has_branch, mesh, names, rewritten, tower
 from jax import lax
 from jax.experimental import checkify, io_callback, jet
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxpasses
+from jaxpasses import passes
+from jaxpasses.testing import assert_equivalent
 
 optimize = jaxpasses.optimize(verify=True)
 
@@ -334,3 +337,23 @@ def test_conds_merge_unless_the_second_overwrites_a_callbacks_result(second, is_
     after = jaxpasses.explain(fun)(True, X).after
     assert sum(eqn.primitive.name == "cond" for eqn in after.eqns) == (1 if is_merged else 2)
     assert_close(optimize(fun)(True, X), jax.jit(fun)(True, X))
+
+
+@pytest.mark.parametrize("scope", ["padding", "kv_cache", "all_lanes", "flagged_lanes", "attention_window"])
+def test_a_users_named_scope_turns_no_pass_off(scope):
+    for name in ("CompactLanes", "WindowAttention", "TransposeKVCache"):
+        one, fun = firing.PROGRAMS[name]
+        looped = jax.named_scope(scope)(lambda level, x, fun=fun: lax.map(lambda x: fun(level, x), x[None]))
+        assert rewritten(one, jax.named_scope(scope)(fun), *firing.ARGS) and rewritten(one, looped, *firing.ARGS)
+
+
+@pytest.mark.parametrize("cases", [2, 3])
+@pytest.mark.parametrize("lanes", [(), (64, 1)])
+@pytest.mark.parametrize("index", [np.uint32(2**32 - 1), np.uint32(2**31), np.int8(-3), np.uint8(200)])
+def test_an_index_out_of_range_takes_the_nearest_case(index, lanes, cases):
+    def fun(which, x):
+        which = jnp.broadcast_to(which, x.shape)
+        return lax.select_n(which, *[x, tower(x), -x][:cases]), lax.select_n(which, *[x, x, x.at[3].set(0)][-cases:])
+
+    eager = [passes.FunctionalizeConds(min_gain=0), passes.CompactLanes(min_gain=0), passes.NarrowSelects(min_gain=0)]
+    assert_equivalent(fun, np.full(lanes, index), X, passes=eager)

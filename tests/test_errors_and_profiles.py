@@ -56,7 +56,7 @@ def test_our_frames_show_when_jaxs_do():
     setting = jax.config.jax_traceback_filtering
     jax.config.update("jax_traceback_filtering", "off")
     try:
-        assert any(file.endswith("deferred.py") for file, _ in failure(optimize(mismatches))[-1])
+        assert any(file.endswith("staging.py") for file, _ in failure(optimize(mismatches))[-1])
     finally:
         jax.config.update("jax_traceback_filtering", setting)
 

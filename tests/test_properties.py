@@ -22,12 +22,19 @@ BRANCHING = ["Simplify", "PruneSwitches", "FunctionalizeConds", "MergeConds"]
 @pytest.mark.parametrize(
     "strategy, examples, expected, least",
     [
-        pytest.param(cases.pure(["none"]), 50, [*BRANCHING, "FoldTransposes"], 3, id="plain"),
-        pytest.param(cases.pure(["grad", "grad_outside"]), 15, ["FunctionalizeConds"], 1, id="grad"),
+        pytest.param(cases.pure(), 50, [*BRANCHING, "FoldTransposes"], 3, id="plain"),
+        pytest.param(cases.pure(around=[("grad",)]), 15, ["FunctionalizeConds"], 1, id="grad"),
         pytest.param(
-            cases.pure(["vmap", "vmap_outside"]), 30, ["ShareOperands", "CompactLanes", "NarrowSelects"], 3, id="vmap"
+            cases.pure(around=[("vmap",)]), 30, ["ShareOperands", "CompactLanes", "NarrowSelects"], 3, id="vmap"
         ),
-        pytest.param(cases.pure(["dynamic", "vmap_of_grad"]), 12, ["EraseShapes"], 3, id="dynamic"),
+        pytest.param(cases.pure(around=cases.BATCHED, is_dynamic=True), 12, ["EraseShapes"], 3, id="dynamic"),
+        pytest.param(
+            cases.pure(programs.dear_programs, [(), ("vmap",)], is_forced=False),
+            30,
+            ["FunctionalizeConds", "CompactLanes"],
+            3,
+            id="default_costs",
+        ),
         pytest.param(cases.effectful, 50, ["OutlineSubgraphs", "MergeConds"], 3, id="effects"),
         pytest.param(
             cases.decoding, 12, ["SplitStackedCarries", "WindowAttention", "TransposeKVCache"], 6, id="caches"
@@ -37,7 +44,8 @@ BRANCHING = ["Simplify", "PruneSwitches", "FunctionalizeConds", "MergeConds"]
 def test_random_programs(strategy, examples, expected, least):
     fired = collections.Counter()
 
-    @settings(max_examples=examples)
+    # Shrinking takes many minutes, and is left to the long mode.
+    @settings(max_examples=examples, phases=[Phase.generate], report_multiple_bugs=False)
     @given(strategy)
     def check(case):
         fired.update(cases.check(case))
@@ -65,7 +73,7 @@ SOLVE = [("solve", 1, 1, 1)]
     ],
 )
 def test_rare_programs(program):
-    assert "CompactLanes" in cases.check(cases.Case(program, "vmap"))
+    assert "CompactLanes" in cases.check(cases.Case(program, inside=("vmap",)))
 
 
 @settings(max_examples=25)

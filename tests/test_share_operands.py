@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -89,3 +91,15 @@ def test_repeated_heads_on_both_sides_of_a_product(repeat):
 
     rewritten(SHARE, fun, normal(0, 2, 16, 3, 8))
     assert_agree(SHARE, fun, (normal(0, 2, 16, 3, 8),))
+
+
+def test_a_loop_is_rebuilt_once_for_all_its_weights():
+    def arm(x, weights):
+        return lax.fori_loop(0, 3, lambda _, x: functools.reduce(lambda x, w: jnp.tanh(x @ w), weights, x), x)
+
+    def deepest_traceback(weights):
+        after = rewritten(SHARE, vmapped_cond(arm), FLAGS, LANES, [W] * weights, differentiable=False)
+        assert largest(after) < len(LANES) * W.size
+        return max(len(eqn.source_info.traceback.frames) for eqn in ir.walk(after))
+
+    assert deepest_traceback(12) == deepest_traceback(2)

@@ -177,3 +177,42 @@ def test_rejects_wrong_windows():
     with pytest.raises(ValueError, match="positive whole numbers"):
         WindowAttention(windows=[0.5])
     assert WindowAttention(windows=np.array([32, 8])) == WINDOW
+
+
+AFTER_THE_MASK = {
+    "added": lambda scores, term: scores + term,
+    "subtracted": lambda scores, term: scores - -term,
+    "scaled": lambda scores, term: (scores + term / 4) * 4,
+    "in_two_steps": lambda scores, term: scores + term / 2 + term / 2,
+}
+
+
+@pytest.mark.parametrize("name", AFTER_THE_MASK)
+@pytest.mark.parametrize(
+    "hide", [lambda s, m: jnp.where(m, s, -1e9), lambda s, m: jnp.where(m, s, -np.inf), lambda s, m: s - 1e9 * ~m]
+)
+def test_a_term_added_after_the_mask_may_lift_hidden_scores(hide, name):
+    def fun(q, k, v, visible, term):
+        return einsums(q, k, v, visible, lambda s, m: jax.nn.softmax(AFTER_THE_MASK[name](hide(s, m), term)))
+
+    terms = [np.where(AT == 90, size, 0).astype(np.float32) for size in (3, 2e9, 3e38, np.inf, np.nan)]
+    check(fun, [(Q, K, V, AT < 5, term) for term in terms])
+
+
+def test_a_later_mask_of_whole_rows_may_lift_hidden_scores():
+    def fun(q, k, v, visible, rows):
+        return einsums(q, k, v, visible, lambda s, m: jax.nn.softmax(jnp.where(rows, jnp.where(m, s, -np.inf), -1e9)))
+
+    check(fun, [(Q, K, V, AT < 5, np.array([True, second])[:, None, None]) for second in (True, False)])
+
+
+def test_other_exponentials_do_not_count_as_attentions():
+    def windows(others):
+        def fun(q, k, v, visible):
+            return einsums(q, k, v, visible), functools.reduce(lambda z, _: jnp.exp(z), range(others), q[0, 0, 0])
+
+        cache = jax.ShapeDtypeStruct((BATCH, 8192, HEADS, 16), "float32")
+        remarks = explain(fun)(Q, cache, cache, np.arange(8192) < 9).remarks
+        return [remark.message for remark in remarks if remark.pass_name == "WindowAttention"]
+
+    assert windows(40) == windows(0) != []

@@ -14,11 +14,13 @@ from jaxpasses import ir
 from jaxpasses.analysis import families
 from jaxpasses.analysis.axes import AxisTable
 from jaxpasses.analysis.dependence import DependenceGraph
-from jaxpasses.analysis.scopes import PADDING
+from jaxpasses.analysis.marks import PADDING
 from jaxpasses.analysis.terms import Terms
 
 # The contract's bound: a bias this low hides a position whatever its score.
 MASKING_BIAS = -1e9
+# Half of the way up from a hidden score this low, a weight still underflows to zero in any dtype.
+_HIGHEST_HIDDEN_SCORE = -1e4
 
 _VIEWS = families.IDENTICAL | families.REARRANGING
 
@@ -39,11 +41,33 @@ class Mask:
 
 
 @dataclasses.dataclass(frozen=True)
+class Addend:
+    """`factor * operand` is added to scores that a mask has already hidden, and may lift them."""
+
+    operand: ir.Atom
+    factor: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Hiding:
+    """What keeps hidden scores out of a softmax.
+
+    Attributes:
+        floor: But for the addends, hidden scores lie below twice this. They weigh nothing if each row's largest
+            score lies above it, and the addends lift them by less than half of the way up to it.
+    """
+
+    masks: tuple[Mask, ...] = ()
+    addends: tuple[Addend, ...] = ()
+    floor: float = -np.inf
+
+
+@dataclasses.dataclass(frozen=True)
 class Attention:
     """A softmax and the sums over its weights, none of which needs the hidden positions.
 
     Attributes:
-        floor: Hidden scores lie below twice this, so they weigh nothing if each row's `peak` lies above.
+        peak: Each row's largest score.
         labels: For each node that runs along the positions, their label.
         nodes: Those nodes, and the ones between them.
         weights: The values that are zero at hidden positions, with the axis of the positions.
@@ -52,8 +76,7 @@ class Attention:
 
     exp: ir.Eqn
     length: int
-    masks: Sequence[Mask]
-    floor: float
+    hiding: Hiding
     peak: ir.Var
     labels: dict[int, int]
     nodes: Sequence[int]
@@ -78,8 +101,8 @@ class AttentionFinder:
         same_shapes = ir.shape(scores) == ir.shape(maximum.invars[0]) == ir.shape(shift.outvars[0])
         if not same_shapes or not self._is_flat(peak, axis):
             return None
-        masks, floor = self._masks(scores, axis)
-        return self._follow(exp, shift, peak, axis, masks, floor) if masks else None
+        hiding = self._hiding(scores, axis)
+        return self._follow(exp, shift, peak, axis, hiding) if hiding.masks else None
 
     def _maximum_behind(self, atom: ir.Atom) -> ir.Eqn | None:
         while eqn := self.graph.definition(atom):
@@ -100,36 +123,46 @@ class AttentionFinder:
         )
         return not ir.shape(atom) or ir.shape(atom)[axis] == 1 or spread
 
-    def _masks(self, scores: ir.Atom, axis: int) -> tuple[list[Mask], float]:
+    def _hiding(self, scores: ir.Atom, axis: int) -> Hiding:
         """Walk back from the softmax through whatever keeps a hidden score very low."""
-        masks, floor, scale, chain = [], -np.inf, 1.0, []
+        hiding, scale, chain = Hiding(), 1.0, []
+        # What is done to the scores after the point that the walk has reached.
+        addends: list[Addend] = []
+        highest_fill = -np.inf
         while (eqn := self.graph.definition(scores)) and self.graph.pure[self.graph.producer[eqn.outvars[0]]]:
-            name, found, level = eqn.primitive.name, None, MASKING_BIAS
+            name, mask, level, addend = eqn.primitive.name, None, MASKING_BIAS * scale, None
+            position: int | None
             if name == "select_n" and len(eqn.invars) == 3 and (fill := self._fill(eqn)) is not None:
-                position, level = self._main(eqn, [2 - fill]), self.terms[eqn.invars[1 + fill]].range.low
-                found = None if ir.in_named_scope(eqn, PADDING) else self._mask(eqn, 0, axis, bool(fill))
+                position, level = 2 - fill, self.terms[eqn.invars[1 + fill]].range.low * scale
+                mask = None if PADDING.is_on(eqn) else self._mask(eqn, 0, axis, bool(fill))
+                # Even a select that hides whole rows may raise what an earlier mask had hidden.
+                highest_fill = max(highest_fill, level)
             elif name in ("add", "sub"):
-                position = self._main(eqn, [0, 1] if name == "add" else [0])
-                if position is not None and self._may_mask(eqn.invars[1 - position]):
-                    found = self._mask(eqn, 1 - position, axis, None, 1 if name == "add" else -1)
+                position, sign = (self._main(eqn), 1) if name == "add" else (0, -1)
+                if position is None:
+                    break
+                addend = Addend(eqn.invars[1 - position], sign * scale)
+                mask = self._mask(eqn, 1 - position, axis, None, sign) if self._may_mask(addend.operand) else None
             elif name in ("mul", "div") and (factor := self._factor(eqn)):
                 position, scale = factor[0], scale * factor[1]
-            elif name in _VIEWS or (name == "convert_element_type" and ir.has_dtype(eqn.invars[0], jnp.floating)):
+            elif name in _VIEWS or (name == "convert_element_type" and _keeps_low_scores(eqn)):
                 position = 0
             else:
                 break
             chain.append(self.graph.producer[eqn.outvars[0]])
-            # A term that is made from the masked scores, such as their maximum, can lift them again.
-            if found and level * scale <= -1e4 and not self.graph.between(chain):
-                masks.append(found)
-                floor = max(floor, level * scale / 2)
+            level = max(level, highest_fill)
+            # A term that is made from the masked scores, such as their maximum, cannot be bounded beforehand.
+            if mask and level <= _HIGHEST_HIDDEN_SCORE and not self.graph.between(chain):
+                hiding = Hiding((*hiding.masks, mask), tuple(addends), max(hiding.floor, level / 2))
+            if addend:
+                addends.append(addend)
             label = self.table[eqn].results[0][axis]
-            if position is None or label is None or label not in (labels := self.table[eqn].operands[position]):
+            if label is None or label not in (labels := self.table[eqn].operands[position]):
                 break
             length, scores, axis = ir.shape(eqn.outvars[0])[axis], eqn.invars[position], labels.index(label)
             if ir.shape(scores)[axis] != length:
                 break
-        return masks, floor
+        return hiding
 
     def _mask(self, eqn: ir.Eqn, position: int, axis: int, hidden_when: bool | None, sign: int = 1) -> Mask | None:
         operand = eqn.invars[position]
@@ -152,11 +185,9 @@ class AttentionFinder:
                 return position, value if eqn.primitive.name == "mul" else 1 / value
         return None
 
-    def _main(self, eqn: ir.Eqn, positions: Sequence[int]) -> int | None:
+    def _main(self, add: ir.Eqn) -> int | None:
         """Which operand carries the scores: the one that comes from a product."""
-        if len(positions) == 1:
-            return positions[0]
-        return next((i for i in positions if "dot_general" in self._origins(eqn.invars[i])), None)
+        return next((i for i, atom in enumerate(add.invars) if "dot_general" in self._origins(atom)), None)
 
     def _may_mask(self, bias: ir.Atom) -> bool:
         """Whether a bias is made from a huge constant, or comes from where we cannot see."""
@@ -183,9 +214,7 @@ class AttentionFinder:
                 stack += eqn.invars
         return origins
 
-    def _follow(
-        self, exp: ir.Eqn, shift: ir.Eqn, peak: ir.Var, axis: int, masks: list[Mask], floor: float
-    ) -> Attention | None:
+    def _follow(self, exp: ir.Eqn, shift: ir.Eqn, peak: ir.Var, axis: int, hiding: Hiding) -> Attention | None:
         """Walk on from the softmax through whatever keeps a hidden weight zero, up to the sums."""
         graph, scores = self.graph, shift.invars[0]
         length, maximum = ir.shape(scores)[axis], self._maximum_behind(peak)
@@ -215,7 +244,7 @@ class AttentionFinder:
         blocking = [n for n in between if not graph.pure[n] or not along.isdisjoint(ir.variables(graph.eqns[n].invars))]
         blocking += [user for user in graph.users[shift.outvars[0]] if user not in labels]
         obstacle = graph.eqns[min(blocking)] if blocking else shift if shift.outvars[0] in graph.results else None
-        return Attention(exp, length, masks, floor, peak, labels, sorted(between.union(labels)), weights, obstacle)
+        return Attention(exp, length, hiding, peak, labels, sorted(between.union(labels)), weights, obstacle)
 
     def _reselects(self, select: ir.Eqn, scores: ir.Atom) -> bool:
         fill = self._fill(select) if len(select.invars) == 3 else None
@@ -246,6 +275,11 @@ class AttentionFinder:
         else:
             stays = name in _VIEWS | {"mul", "reduce_sum"} or (name == "dot_general" and not kept)
         return label if stays else None
+
+
+def _keeps_low_scores(convert: ir.Eqn) -> bool:
+    """An 8-bit float may turn one into NaN, or into a number that is not low at all."""
+    return ir.has_dtype(convert.invars[0], jnp.floating) and ir.dtype(convert.outvars[0]).itemsize >= 2
 
 
 def masking_bias(dtype: np.dtype) -> Any:

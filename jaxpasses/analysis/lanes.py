@@ -11,7 +11,7 @@ from jaxpasses import ir
 from jaxpasses.analysis import families
 from jaxpasses.analysis.choices import Choice, latest_first
 from jaxpasses.analysis.dependence import DependenceGraph
-from jaxpasses.analysis.scopes import PADDING
+from jaxpasses.analysis.marks import PADDING
 from jaxpasses.analysis.terms import Terms
 
 
@@ -57,7 +57,7 @@ def choices_by_flags(graph: DependenceGraph, terms: Terms) -> Iterator[tuple[lis
 
 def _predicate_and_cases(eqn: ir.Eqn, terms: Terms) -> tuple[ir.Var, list[tuple[ir.Atom, ...]]] | None:
     name, operands = eqn.primitive.name, list(ir.variables(eqn.invars))
-    if name not in ("select_n", "mul") or len(operands) < len(eqn.invars) or ir.in_named_scope(eqn, PADDING):
+    if name not in ("select_n", "mul") or len(operands) < len(eqn.invars) or PADDING.is_on(eqn):
         return None
     (result,) = eqn.outvars
     if not ir.has_static_shape(result) or ir.size(result) < 2:

@@ -28,14 +28,16 @@ from jaxpasses.ir.build import (
     full_like,
     located_at,
     trace,
+    trace_arrays,
     trace_tree,
     with_derivative_of,
     with_weak_type,
     without_constants,
 )
 from jaxpasses.ir.check import check_same_type, check_well_formed
-from jaxpasses.ir.deferred import absorb_deferred_calls, deferring, open_deferred_call, replace_deferred_calls
+from jaxpasses.ir.deferred import absorb_deferred_calls, open_deferred_call, replace_deferred_calls
 from jaxpasses.ir.flatten import drop_dead_code, flatten, inline_calls, plain_body
+from jaxpasses.ir.private import argument_options
 from jaxpasses.ir.read import (
     Atom,
     Eqn,
@@ -46,16 +48,20 @@ from jaxpasses.ir.read import (
     aval,
     calls_into_jax,
     code_size,
+    constant_values,
     count,
     dtype,
     free_variables,
+    has_changing_type,
     has_dtype,
     has_static_shape,
-    in_named_scope,
     is_array,
     is_dropped,
+    is_index_cast,
     is_ref,
     is_unsharded,
+    layout_constraints,
+    named_scopes,
     nbytes,
     nested_jaxprs,
     operation_key,
@@ -71,3 +77,5 @@ from jaxpasses.ir.read import (
     with_shape,
 )
 from jaxpasses.ir.runtime import collector_paused, is_eager, trace_settings, weakly_typed
+from jaxpasses.ir.settings import standard_settings
+from jaxpasses.ir.staging import is_staging, stage

@@ -68,13 +68,14 @@ class Scope:
     parent: str = ""
     # How often it runs for each run of the program, if every branch is taken.
     runs: int = 1
-    # The named scopes around it.
+    # The named scopes around it that are not plain strings, and so not the user's.
     names: frozenset[str] = frozenset()
 
     def enter(self, body: Body) -> Scope:
         name = body.parent.primitive.name
         invariant = frozenset(body.fixed) if name in ("scan", "while") else None
-        runs, names = self.runs * trip_count(body.parent), self.names.union(read.named_scopes(body.parent))
+        runs = self.runs * trip_count(body.parent)
+        names = self.names.union(name for name in read.named_scopes(body.parent) if type(name) is not str)
         return Scope(invariant, self.branch_depth + (name == "cond"), name, runs, names)
 
 

@@ -14,6 +14,9 @@ from jax.interpreters import ad, partial_eval
 from jaxpasses.ir import read
 from jaxpasses.ir.read import Atom, Eqn, Jaxpr, Var
 
+# Gives the source information of an equation that moves into another jaxpr.
+_Locator = Callable[[Any], Any]
+
 
 class Values(dict[Var, Any]):
     """The traced value of each variable, while equations are being replayed."""
@@ -60,10 +63,10 @@ def located_at(eqn: Eqn) -> Iterator[None]:
         yield
 
 
-def trace(fun: Callable[..., Sequence[Any]], avals: Sequence[Any], *, lower: bool = False) -> Jaxpr:
+def trace(fun: Callable[..., Sequence[Any]], avals: Sequence[Any], *, lower: bool = False, names: Any = None) -> Jaxpr:
     """Trace a function of flat arguments. With `lower`, expand high-level ("hijax") primitives."""
-    name = getattr(fun, "__name__", "jaxpasses")
-    flat = linear_util.wrap_init(fun, debug_info=core.DebugInfo("jaxpasses", name, None, None))
+    names = names or core.DebugInfo("jaxpasses", getattr(fun, "__name__", "jaxpasses"), None, None)
+    flat = linear_util.wrap_init(fun, debug_info=names)
     jaxpr, _, consts = partial_eval.trace_to_jaxpr_dynamic(flat, avals, lower=lower)
     return core.ClosedJaxpr(jaxpr, consts)
 
@@ -80,11 +83,21 @@ def trace_tree(fun: Callable[..., Any], avals: Sequence[Any], *, lower: bool = T
     return trace(flat, avals, lower=lower), trees[0]
 
 
+def trace_arrays(fun: Callable[..., Any], avals: Sequence[Any]) -> tuple[Jaxpr, Any]:
+    """`trace_tree` for a function that must have no state but arrays and refs. Lowering other state would change it."""
+    if jax.__version_info__ >= (0, 11):  # which has no such state
+        return trace_tree(fun, avals)
+    jaxpr, tree = trace_tree(fun, avals, lower=False)
+    if any(map(read.has_changing_type, jaxpr.constvars)):
+        raise NotImplementedError("it closes over a mutable variable")
+    return trace(core.jaxpr_as_fun(jaxpr), avals, lower=True) if jaxpr.jaxpr.is_high else jaxpr, tree
+
+
 def full_like(atom: Atom, number: float) -> Any:
     """A constant of exactly this type, with its sharding. Zero also works for random keys."""
     if read.has_dtype(atom, jax.dtypes.prng_key):
         aval = read.aval(atom)
-        zeros = jax.lax.full(aval.shape, 0, aval.dtype, sharding=aval.sharding if any(aval.sharding.spec) else None)
+        zeros = jax.lax.full(aval.shape, 0, aval.dtype, sharding=None if read.is_unsharded(atom) else aval.sharding)
         return jax.lax.pcast(zeros, tuple(varying), to="varying") if (varying := read.varying_axes(atom)) else zeros
     zeros = ad.zeros_like_aval(atom.aval)
     return with_weak_type(jax.lax.full_like(zeros, number) if number else zeros, read.aval(atom).weak_type)
@@ -159,7 +172,7 @@ def without_constants(jaxpr: Jaxpr, at: Eqn) -> Jaxpr:
         return jaxpr
     outvars = [core.Var(atom.aval) for atom in jaxpr.outvars]
     builder = Builder(assemble(jaxpr.invars, outvars, [], jaxpr, consts={}))
-    builder.define(outvars, builder._splice(jaxpr, jaxpr.invars, at, source_info_util.NameStack()), at)
+    builder.define(outvars, builder._splice(jaxpr, jaxpr.invars, at, _in_place_of(at)), at)
     return builder.finish()
 
 
@@ -202,7 +215,7 @@ class Builder:
         if read.is_array(var) and read.aval(var).weak_type != read.aval(atom).weak_type:
             with at.ctx.manager:
                 cast = trace(lambda x: [with_weak_type(x, read.aval(var).weak_type)], [atom.aval])
-            (atom,) = self._splice(cast, [atom], at, at.source_info.name_stack)
+            (atom,) = self._splice(cast, [atom], at, _called_from(at))
         if not read.same_type(var.aval, atom.aval):
             raise TypeError(f"cannot replace a value of type {var.aval} with one of type {atom.aval}")
         self._renamed[var] = atom
@@ -214,9 +227,7 @@ class Builder:
 
     def inline(self, eqn: Eqn, body: Jaxpr, operands: Sequence[Atom], scope: str | None = None) -> None:
         """Replace `eqn` by the equations of `body`."""
-        scopes = eqn.source_info.name_stack
-        results = self._splice(body, operands, eqn, scopes.extend(scope) if scope else scopes)
-        self.define(eqn.outvars, results, eqn)
+        self.define(eqn.outvars, self._splice(body, operands, eqn, _called_from(eqn, scope)), eqn)
 
     def emit(
         self, outputs: Sequence[Var], inputs: Iterable[Atom], fun: Callable[[Values], Sequence[Any]], at: Eqn
@@ -226,7 +237,7 @@ class Builder:
         self._bring_back(free)
         with at.ctx.manager:
             body = trace(lambda *args: fun(Values(zip(free, args))), [var.aval for var in free])
-        self.define(outputs, self._splice(body, free, at, source_info_util.NameStack()), at)
+        self.define(outputs, self._splice(body, free, at, _in_place_of(at)), at)
 
     def finish(self) -> Jaxpr:
         """The new jaxpr, or the original itself if nothing changed."""
@@ -237,7 +248,7 @@ class Builder:
         outvars = [self.current(atom) for atom in old.outvars]
         return assemble(old.invars, outvars, self._eqns, old, consts=self._constants)
 
-    def _splice(self, body: Jaxpr, operands: Sequence[Atom], at: Eqn, scopes: Any) -> list[Atom]:
+    def _splice(self, body: Jaxpr, operands: Sequence[Atom], at: Eqn, locate: _Locator) -> list[Atom]:
         """Append a copy of `body` with fresh variables, since a body may have many callers."""
         local: dict[Var, Atom] = dict(zip(body.invars, map(self.current, operands), strict=True))
 
@@ -247,11 +258,8 @@ class Builder:
         for var, value in constants(body).items():
             local[var] = var if var in self._constants else self._constant(value, var, at)
         for eqn in body.eqns:
-            info = eqn.source_info
-            traceback = _join(info.traceback, at.source_info.traceback)
-            info = source_info_util.SourceInfo(traceback, scopes + info.name_stack)
             fresh = [type(var)(var.aval) for var in eqn.outvars]
-            self._eqns.append(_rewire(eqn, lookup, outvars=fresh, source_info=info))
+            self._eqns.append(_rewire(eqn, lookup, outvars=fresh, source_info=locate(eqn.source_info)))
             local.update(zip(eqn.outvars, fresh))
         return [lookup(atom) for atom in body.outvars]
 
@@ -262,11 +270,28 @@ class Builder:
         return var
 
 
-def _join(inner: Any, outer: Any) -> Any:
-    """Tracebacks are relative to the enclosing jaxpr, so inlining joins them."""
-    if inner is None or outer is None:
-        return inner or outer
-    return inner + outer
+def _called_from(call: Eqn, scope: str | None = None) -> _Locator:
+    """Tracebacks and named scopes are relative to the enclosing jaxpr, so inlining joins them."""
+    outer = call.source_info
+    scopes = outer.name_stack.extend(scope) if scope else outer.name_stack
+
+    def locate(inner: Any) -> Any:
+        if inner.traceback is None or outer.traceback is None:
+            traceback = inner.traceback or outer.traceback
+        else:
+            traceback = inner.traceback + outer.traceback
+        return source_info_util.SourceInfo(traceback, scopes + inner.name_stack)
+
+    return locate
+
+
+def _in_place_of(old: Eqn) -> _Locator:
+    """A replayed equation keeps its traceback, and a new one takes that of `old`. Joined, they would keep doubling."""
+
+    def locate(own: Any) -> Any:
+        return own if source_info_util.summarize(own) else own.replace(traceback=old.source_info.traceback)
+
+    return locate
 
 
 def _rewire(eqn: Eqn, lookup: Callable[[Atom], Atom], **changes: Any) -> Eqn:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import jax
 from jax.extend import core
 
 from jaxpasses.ir import read
 from jaxpasses.ir.read import Jaxpr
+from jaxpasses.ir.settings import standard_settings
 
 
 def check_same_type(before: Jaxpr, after: object) -> None:
@@ -21,6 +21,5 @@ def check_same_type(before: Jaxpr, after: object) -> None:
 
 
 def check_well_formed(jaxpr: Jaxpr) -> None:
-    # A chunk loop takes other keys from one array on each trip, which would count as reusing it.
-    with jax.debug_key_reuse(False):
+    with standard_settings(jaxpr):
         core.check_jaxpr(jaxpr.jaxpr)

@@ -26,6 +26,10 @@ T = TypeVar("T")
 _GUESSED_DIMENSION = 128
 
 _JAX_ROOT = os.path.dirname(jax.__file__) + os.sep
+_INDEXING_FILES = tuple(
+    os.path.join("jax", "_src", *file.split("/"))
+    for file in ("numpy/indexing.py", "numpy/sorting.py", "lax/slicing.py")
+)
 source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)) + os.sep)
 
 
@@ -54,6 +58,11 @@ def is_ref(atom: Atom) -> bool:
     return isinstance(atom.aval, jax.ref.AbstractRef)
 
 
+def has_changing_type(atom: Atom) -> bool:
+    """Whether this is high-level state, such as a Flax variable on JAX 0.10, whose type a write can change."""
+    return getattr(atom.aval, "has_qdd", False)
+
+
 def is_dropped(var: Var) -> bool:
     """Whether `var` is the placeholder for a result that nothing may read."""
     return isinstance(var, core.DropVar)
@@ -76,8 +85,11 @@ def has_static_shape(atom: Atom) -> bool:
 
 
 def is_unsharded(atom: Atom) -> bool:
-    """Whether an array's type ties none of its axes to a mesh."""
-    return is_array(atom) and not any(aval(atom).sharding.spec)
+    """Whether an array's type ties neither its axes nor a pending sum to a mesh."""
+    if not is_array(atom):
+        return False
+    spec = aval(atom).sharding.spec
+    return not (any(spec.partitions) or spec.unreduced or spec.reduced)
 
 
 def with_shape(atom: Atom, sizes: Sequence[int]) -> Any:
@@ -115,7 +127,8 @@ def same_type(a: Any, b: Any) -> bool:
 
 
 def _placement(value: Any) -> Hashable:
-    return tuple(value.sharding.spec.partitions), value.manual_axis_type, value.memory_space
+    spec = value.sharding.spec
+    return tuple(spec.partitions), spec.unreduced, spec.reduced, value.manual_axis_type, value.memory_space
 
 
 def variables(atoms: Iterable[Atom]) -> Iterator[Var]:
@@ -145,6 +158,17 @@ def walk(jaxpr: Any) -> Iterator[Eqn]:
             stack += [iter(inner.eqns) for inner in reversed(list(nested_jaxprs(eqn)))]
 
 
+def constant_values(jaxpr: Any) -> Iterator[Any]:
+    """The value of every constant and literal, nested ones too."""
+    yield from getattr(jaxpr, "consts", ())
+    operands = (atom for eqn in jaxpr.eqns for atom in eqn.invars)
+    yield from (atom.val for atom in (*operands, *jaxpr.outvars) if isinstance(atom, Literal))
+    params = [param for eqn in jaxpr.eqns for param in eqn.params.values()]
+    for param in jax.tree.leaves([param for param in params if isinstance(param, (tuple, Jaxpr, core.Jaxpr))]):
+        if isinstance(param, (Jaxpr, core.Jaxpr)):
+            yield from constant_values(param)
+
+
 def code_size(eqn: Eqn) -> int:
     """The number of equations that this one stands for."""
     return 1 + sum(map(_code_size, nested_jaxprs(eqn)))
@@ -168,6 +192,17 @@ def operation_key(eqn: Eqn) -> Hashable:
     return eqn.primitive, tuple(sorted(eqn.params.items())), eqn.ctx
 
 
+def sets_layout(eqn: Eqn) -> bool:
+    name = eqn.primitive.name
+    return name in ("layout_constraint", "relayout") or (name == "sharding_constraint" and bool(eqn.params["layout"]))
+
+
+def layout_constraints(jaxpr: Jaxpr) -> dict[int, Eqn]:
+    """By position among the results, the equations that give one its layout."""
+    constraints = {eqn.outvars[0]: eqn for eqn in jaxpr.eqns if sets_layout(eqn)}
+    return {i: constraints[var] for i, var in enumerate(jaxpr.outvars) if isinstance(var, Var) and var in constraints}
+
+
 def source(eqn: Eqn) -> str:
     """The user's "file:line" that made this equation."""
     frame = re.fullmatch(r"(.*?:\d+)(:\d+)? \(.*\)", source_info_util.summarize(eqn.source_info))
@@ -179,6 +214,15 @@ def calls_into_jax(eqn: Eqn) -> bool:
     return eqn.primitive.name == "jit" and _JAX_ROOT in (eqn.params["jaxpr"].jaxpr.debug_info.func_src_info or "")
 
 
+def is_index_cast(eqn: Eqn) -> bool:
+    """Whether JAX's own indexing code made `eqn`, to give an index the width that it picks for an axis."""
+    if eqn.primitive.name != "convert_element_type" or eqn.source_info.traceback is None:
+        return False
+    if not has_dtype(eqn.invars[0], np.integer) or dtype(eqn.outvars[0]) not in (np.int32, np.int64):
+        return False
+    return any(code.co_filename.endswith(_INDEXING_FILES) for code in eqn.source_info.traceback.raw_frames()[0])
+
+
 def short_source(eqn: Eqn) -> str:
     return os.path.basename(source(eqn))
 
@@ -186,7 +230,3 @@ def short_source(eqn: Eqn) -> str:
 def named_scopes(eqn: Eqn) -> list[str]:
     """The named scopes around an equation, within its own jaxpr."""
     return [entry.name for entry in eqn.source_info.name_stack.stack]
-
-
-def in_named_scope(eqn: Eqn, name: str) -> bool:
-    return name in named_scopes(eqn)

@@ -20,6 +20,10 @@ class Pass(abc.ABC):
     _prunes: ClassVar[bool] = False
 
     def __call__(self, jaxpr: ir.Jaxpr, context: Context) -> ir.Jaxpr:
+        with ir.standard_settings(jaxpr):
+            return self._run(jaxpr, context)
+
+    def _run(self, jaxpr: ir.Jaxpr, context: Context) -> ir.Jaxpr:
         context, reported = dataclasses.replace(context, pass_name=type(self).__name__), len(context.remarks)
         flat = ir.flatten(jaxpr, differentiable=context.differentiable)
         if (rewritten := self.rewrite(flat, context)) is flat:

@@ -93,9 +93,16 @@ def switch_on(choice: Choice, values: ir.Values, cases: Sequence[Any]) -> list[A
     selector = jnp.asarray(values.read(choice.selector))
     selector = selector[(0,) * selector.ndim]
     if len(cases) > 2:
-        return lax.switch(selector.astype(jnp.int32), cases)
+        return lax.switch(case_number(selector, len(cases)), cases)
     if_zero, if_one = cases[::-1] if choice.value_of(choice.selector, 1) == 0 else cases
     return lax.cond(selector if selector.dtype == jnp.bool_ else selector > 0, if_one, if_zero)
+
+
+def case_number(which: Any, count: int) -> Any:
+    """The case that a select takes, as an int32. It is clamped first, since converting could wrap it around."""
+    if jnp.issubdtype(which.dtype, jnp.integer):
+        which = jnp.clip(which, 0, min(count - 1, jnp.iinfo(which.dtype).max))
+    return jnp.clip(which.astype(jnp.int32), 0, count - 1)
 
 
 def _take_arm(choice: Choice, case: int, values: ir.Values) -> list[Any]:

@@ -18,8 +18,9 @@ from jaxpasses.analysis.axes import Axes, Slicing
 from jaxpasses.analysis.choices import Choice
 from jaxpasses.analysis.compaction import Tier
 from jaxpasses.analysis.lanes import Lanes
+from jaxpasses.analysis.marks import ALL_LANES, FLAGGED_LANES
 from jaxpasses.analysis.regions import Region, expansion
-from jaxpasses.analysis.scopes import ALL_LANES, FLAGGED_LANES
+from jaxpasses.passes._branching import case_number
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Compaction:
         inputs = [var for var in dict.fromkeys(inputs) if region.graph.producer.get(var) not in region.cases]
 
         def original(values: ir.Values) -> list[Any]:
-            with jax.named_scope(ALL_LANES):
+            with ALL_LANES.scope():
                 values.replay(eqns)
             return values.read_all(outputs)
 
@@ -76,8 +77,8 @@ class Compaction:
 
     def _build(self, values: ir.Values) -> list[Any]:
         region, first = self.region, self.region.choices[0]
-        which = jnp.reshape(values[first.selector], self.shape).astype(jnp.int32)
-        which = 1 - which if first.terms[first.selector].polarity()[1] else jnp.clip(which, 0, region.case_count - 1)
+        which = case_number(jnp.reshape(values[first.selector], self.shape), region.case_count)
+        which = 1 - which if first.terms[first.selector].polarity()[1] else which
         cheap = [case for case in range(region.case_count) if all(arm.case != case for arm in self.arms)]
 
         def start() -> list[Any]:
@@ -109,7 +110,7 @@ class Compaction:
 
     def _merge(self, flags: jax.Array, case: int, values: ir.Values, results: Sequence[Any]) -> list[Any]:
         fresh = self._all_lanes(case, values)
-        with jax.named_scope(ALL_LANES):
+        with ALL_LANES.scope():
             return [
                 lax.select(spread(flags, old.shape, axes), new, ir.with_weak_type(old, False))
                 for new, old, axes in zip(fresh, results, self._axes)
@@ -124,7 +125,7 @@ class Compaction:
             paths.append(lambda: self._merge(flags, arm.case, values, so_far()))
         return lax.switch(sum((count > limit).astype(jnp.int32) for limit in limits), paths)
 
-    @jax.named_scope(FLAGGED_LANES)
+    @FLAGGED_LANES.scope()
     def _flagged_lanes(self, arm: Arm, tier: Tier, flags: jax.Array, outer: ir.Values, results: Any) -> list[Any]:
         values, chunk = outer.fork(), tier.chunk
         values.replay(arm.slicing.whole_eqns())
@@ -172,7 +173,7 @@ def spread(flags: Any, shape: Sequence[int], axes: Sequence[int]) -> Any:
 def _list_flagged(flags: jax.Array, length: int) -> jax.Array:
     """The indices of the set flags. Spare places repeat the first, so the arm never sees another lane."""
     lanes = lax.iota(jnp.int32, flags.size)
-    with jax.named_scope(ALL_LANES):
+    with ALL_LANES.scope():
         places = jnp.where(flags, lax.cumsum(flags.astype(jnp.int32)) - 1, length)
     first = jnp.full(length, lax.argmax(flags, 0, jnp.int32))
     return first.at[places].set(lanes, mode="drop", wrap_negative_indices=False)

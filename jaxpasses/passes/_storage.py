@@ -5,14 +5,13 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-import jax
 from jax import lax
 
 from jaxpasses import ir
 from jaxpasses.analysis.axes import apply_moved
 from jaxpasses.analysis.caches import Cache, Order, can_enter
 from jaxpasses.analysis.families import WRITES
-from jaxpasses.analysis.scopes import KV_CACHE
+from jaxpasses.analysis.marks import KV_CACHE
 
 
 class Storage:
@@ -92,7 +91,7 @@ class Storage:
                 if eqn.primitive.name == "broadcast_in_dim":
                     self._broadcasts[eqn.outvars[0]] = eqn
                 return None
-            with jax.named_scope(KV_CACHE):
+            with KV_CACHE.scope():
                 return self._apply(values, place)
 
         values.replay(jaxpr.eqns, rule)

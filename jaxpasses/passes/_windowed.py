@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -19,7 +18,7 @@ from jaxpasses.analysis.attention import Attention, Mask, masking_bias
 from jaxpasses.analysis.axes import AxisTable, Slicing, plan_slicing
 from jaxpasses.analysis.dependence import DependenceGraph
 from jaxpasses.analysis.lanes import Lanes
-from jaxpasses.analysis.scopes import ATTENTION_WINDOW
+from jaxpasses.analysis.marks import ATTENTION_WINDOW
 from jaxpasses.context import Context
 from jaxpasses.passes._base import memory_note
 
@@ -75,13 +74,14 @@ class Windowed:
         made = {var for node in attention.nodes for var in graph.eqns[node].outvars}
         eqns = [graph.eqns[node] for node in attention.nodes]
         inputs = [*self.slicing.inputs(), *ir.free_variables(eqns), *(lanes.source for _, lanes in self.masks)]
+        inputs += ir.variables(addend.operand for addend in attention.hiding.addends)
         builder.emit(self._outputs, [var for var in inputs if var not in made], self._build, attention.exp)
         lengths = ", ".join(map(str, self.windows))
         copied = sum(ir.nbytes(var) for var, _ in self.slicing.taken) * max(self.windows) / attention.length
         message = f"reads only {lengths} of {attention.length} positions when the mask allows"
         context.applied(attention.exp, message + memory_note(copied))
 
-    @jax.named_scope(ATTENTION_WINDOW)
+    @ATTENTION_WINDOW.scope()
     def _build(self, values: ir.Values) -> list[Any]:
         length = self.attention.length
         first, span = self._visible_span(values)
@@ -94,6 +94,7 @@ class Windowed:
             peak = ir.full_like(self.attention.peak, 0)
             return (peak > 0).all(), [ir.full_like(var, 0) for var in self._outputs]
 
+        span = jnp.where(self._stays_hidden(values), span, length)
         index = sum((span > size).astype(jnp.int32) for size in self.windows)
         exact, results = lax.switch(index, [*(functools.partial(windowed, size) for size in self.windows), too_long])
         return lax.cond(exact, lambda: results, lambda: self._attend(values, None, length).read_all(self._outputs))
@@ -101,11 +102,18 @@ class Windowed:
     def _is_exact(self, values: ir.Values) -> Any:
         """Whether the positions outside the window would have weighed exactly zero, and not 0 / 0."""
         peak = values[self.attention.peak].astype(jnp.float32)
-        exact = ((peak > self.attention.floor) & (peak < jnp.inf)).all()
+        exact = ((peak > self.attention.hiding.floor) & (peak < jnp.inf)).all()
         for eqn in (self.slicing.graph.eqns[node] for node in self.attention.labels):
             if eqn.primitive.name == "div":
                 exact &= (jnp.abs(values.read(eqn.invars[1])) > 0).all()
         return exact
+
+    def _stays_hidden(self, values: ir.Values) -> Any:
+        """Whether what is added after a mask is too small to lift a hidden score. A NaN is not."""
+        hiding, lift = self.attention.hiding, jnp.float32(0)
+        for addend in hiding.addends:
+            lift += jnp.max(addend.factor * jnp.asarray(values.read(addend.operand), jnp.float32), initial=0)
+        return lift < min(-hiding.floor / 2, float(jnp.finfo(jnp.float32).max))
 
     def _visible_span(self, values: ir.Values) -> tuple[Any, Any]:
         """The first position that any row sees, and how many there are up to the last."""

@@ -20,8 +20,8 @@ from jaxpasses.analysis.choices import Choice
 from jaxpasses.analysis.compaction import ChunkCosts, Tier
 from jaxpasses.analysis.dependence import DependenceGraph
 from jaxpasses.analysis.lanes import Lanes, choices_by_flags
+from jaxpasses.analysis.marks import ALL_LANES, ATTENTION_WINDOW, FLAGGED_LANES
 from jaxpasses.analysis.regions import Region, independent_regions
-from jaxpasses.analysis.scopes import ALL_LANES, ATTENTION_WINDOW, FLAGGED_LANES
 from jaxpasses.analysis.terms import Terms
 from jaxpasses.context import Context
 from jaxpasses.passes import _branching
@@ -69,13 +69,13 @@ class CompactLanes(Pass):
         if not any(map(_may_be_masked, ir.walk(jaxpr))):
             return jaxpr
         least = _LEAST_SHARE * cost.machine(context.platform).longest(jaxpr.eqns) if self.min_gain else 0.0
-        added = sum(ir.code_size(eqn) for eqn in ir.walk(jaxpr) if ir.in_named_scope(eqn, FLAGGED_LANES))
+        added = sum(ir.code_size(eqn) for eqn in ir.walk(jaxpr) if FLAGGED_LANES.is_on(eqn))
         written = sum(map(ir.code_size, jaxpr.eqns)) - added
         program = _Program(AxisTable(), least, max(_FREE_GROWTH, _MOST_GROWTH * written) - added)
         return ir.rewrite_everywhere(jaxpr, functools.partial(self._rewrite_body, context, program))
 
     def _rewrite_body(self, context: Context, program: _Program, jaxpr: ir.Jaxpr, scope: ir.Scope) -> ir.Jaxpr:
-        is_narrow = FLAGGED_LANES in scope.names or ATTENTION_WINDOW in scope.names
+        is_narrow = FLAGGED_LANES.is_around(scope) or ATTENTION_WINDOW.is_around(scope)
         if is_narrow or scope.branch_depth >= _MAX_DEPTH or not any(map(_may_be_masked, jaxpr.eqns)):
             return jaxpr
         machine, table = cost.machine(context.platform), program.table
@@ -87,7 +87,7 @@ class CompactLanes(Pass):
         constant = graph.loop_invariant(jaxpr.constvars) if self.min_gain else set()
         emitters = {}
         for group, lanes in choices_by_flags(graph, Terms.of(jaxpr)):
-            allowed = [c for c in group if c.node not in fixed and not ir.in_named_scope(c.eqn, ALL_LANES)]
+            allowed = [c for c in group if c.node not in fixed and not ALL_LANES.is_on(c.eqn)]
             allowed = [c for c in allowed if not (context.strict and c.drops_nan)]
             cases = _seldom_taken(group, constant, graph) if self.min_gain else range(len(group[0].arms))
             if not cases:

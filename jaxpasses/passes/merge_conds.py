@@ -18,8 +18,8 @@ from jaxpasses import ir
 from jaxpasses.analysis import cost, devices
 from jaxpasses.analysis.choices import Choice, choices_by_predicate
 from jaxpasses.analysis.dependence import DependenceGraph
+from jaxpasses.analysis.marks import ATTENTION_WINDOW
 from jaxpasses.analysis.regions import Plan, Region, plan_regions
-from jaxpasses.analysis.scopes import ATTENTION_WINDOW
 from jaxpasses.analysis.terms import Terms
 from jaxpasses.context import Context
 from jaxpasses.passes import _branching
@@ -76,7 +76,7 @@ class MergeConds(Pass):
         if len(members) < len(allowed):
             plans = plan_regions(graph, members, fixed, self.max_copies)
         regions = [region for plan in plans for region in plan.regions if _conds(region.choices)]
-        if len(regions) > 1 and not ir.in_named_scope(conds[0].eqn, ATTENTION_WINDOW):
+        if len(regions) > 1 and not ATTENTION_WINDOW.is_on(conds[0].eqn):
             _explain_split(graph, regions, context)
         return [plan for plan in plans if _conds(plan.choices) and _pays(plan, machine)]
 

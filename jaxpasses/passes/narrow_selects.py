@@ -29,6 +29,7 @@ from jaxpasses.analysis.terms import Terms
 from jaxpasses.analysis.writes import SelectedWrites, match_selected_writes
 from jaxpasses.context import Context
 from jaxpasses.passes._base import Pass, plural
+from jaxpasses.passes._branching import case_number
 from jaxpasses.passes._lane_loop import spread
 
 
@@ -134,8 +135,8 @@ def _explicit_while(eqn: ir.Eqn, step: ir.Jaxpr, values: ir.Values) -> list[Any]
 
 def _narrowed(found: SelectedWrites, values: ir.Values) -> list[Any]:
     lanes, buffer = found.lanes, lax.transpose(values[found.buffer.var], found.buffer.order)
-    which = jnp.reshape(values[lanes.source], lanes.shape).astype(jnp.int32)
-    which = 1 - which if lanes.negated else jnp.clip(which, 0, len(found.chains) - 1)
+    which = case_number(jnp.reshape(values[lanes.source], lanes.shape), len(found.chains))
+    which = 1 - which if lanes.negated else which
     for case, chain in enumerate(found.chains):
         for write in chain:
             operands = [lax.transpose(buffer, np.argsort(write.order)), *values.read_all(write.eqn.invars[1:])]

@@ -187,33 +187,36 @@ class _Sharing:
         return {1: numbers.rhs_spec[0]}, count, rewrite
 
     def _loop(self, eqn: ir.Eqn) -> tuple[dict[int, int], int, _Rewrite] | None:
-        """Pass one copy in and broadcast it inside, if the bodies then have no use for the broadcast."""
-        old = ir.bodies(eqn)
+        """Pass one copy of some operands in and broadcast them inside, if the bodies have no use for the broadcasts."""
+        # By the number of copies and then by rank among an operand's copied axes, an axis of each operand.
+        groups: dict[tuple[int, int], dict[int, int]] = collections.defaultdict(dict)
         for i, atom in enumerate(eqn.invars):
-            for axis, count in self.copies[atom].items() if isinstance(atom, ir.Var) else ():
-                if count == ir.shape(atom)[axis] and (bodies := self._bodies_with_one_copy(old, i, axis)):
-                    return {i: axis}, count, lambda operands: ir.bind_with_bodies(eqn, operands, bodies)
+            copies = self.copies[atom].items() if isinstance(atom, ir.Var) else ()
+            for rank, (axis, count) in enumerate(entry for entry in copies if entry[1] == ir.shape(atom)[entry[0]]):
+                groups[count, rank][i] = axis
+        for (count, _), axes in groups.items():
+            if found := self._bodies_with_one_copy(eqn, axes):
+                return found[0], count, functools.partial(_bind_loop, eqn, found[1])
         return None
 
-    def _bodies_with_one_copy(self, bodies: list[ir.Body], operand: int, axis: int) -> list[ir.Jaxpr] | None:
-        trial, jaxprs, gained = dataclasses.replace(self.context, remarks=[]), [], False
-        for body in bodies:
-            var = body.readers.get(operand)
-            if var is None:
-                jaxprs.append(body.jaxpr)
-                continue
-            inner_axis = axis - (len(ir.shape(body.parent.invars[operand])) - len(ir.shape(var)))
-            if inner_axis < 0 or not _may_gain(body.jaxpr, var):
-                return None
-            spread = _broadcasting_inside(body.jaxpr, var, inner_axis)
-            shared = _share(spread, trial)
-            gained |= shared is not spread
-            if _stores_a_broadcast(shared, shared.invars[body.jaxpr.invars.index(var)]):
-                return None
-            jaxprs.append(shared)
-        if gained:
-            self.context.remarks.extend(trial.remarks)
-        return jaxprs if gained else None
+    def _bodies_with_one_copy(self, eqn: ir.Eqn, axes: dict[int, int]) -> tuple[dict[int, int], list[ir.Jaxpr]] | None:
+        """Those of the operands in `axes` that can be shared, and the bodies that then run."""
+        bodies = ir.bodies(eqn)
+        axes = {i: axis for i, axis in axes.items() if all(_may_gain(body, i, axis) for body in bodies)}
+        while axes:
+            trial = dataclasses.replace(self.context, remarks=[])
+            spread = [_broadcasting_inside(body, axes) for body in bodies]
+            shared = [old if old is body.jaxpr else _share(old, trial) for old, body in zip(spread, bodies)]
+            stored = {body.sources[k] for body, new in zip(bodies, shared) for k in _stored_broadcasts(new)}
+            if stored.isdisjoint(axes):
+                self.context.remarks.extend(trial.remarks)
+                return (axes, shared) if any(new is not old for new, old in zip(shared, spread)) else None
+            axes = {i: axis for i, axis in axes.items() if i not in stored}
+        return None
+
+
+def _bind_loop(eqn: ir.Eqn, bodies: list[ir.Jaxpr], operands: list[Any]) -> list[Any]:
+    return ir.bind_with_bodies(eqn, operands, bodies)
 
 
 def _first_block(value: Any, axis: int | None, count: int) -> Any:
@@ -240,38 +243,59 @@ def _gather(eqn: ir.Eqn, axis: int, operands: list[Any]) -> list[Any]:
     return ir.bind(eqn, operands, dimension_numbers=numbers, unique_indices=False, indices_are_sorted=False)
 
 
-def _broadcasting_inside(jaxpr: ir.Jaxpr, var: ir.Var, axis: int) -> ir.Jaxpr:
-    shape = ir.shape(var)
-    one_copy = ir.aval(var).update(shape=(*shape[:axis], 1, *shape[axis + 1 :]))
+def _inner_axis(body: ir.Body, operand: int, axis: int) -> int:
+    """A scan's body lacks the leading axis of a stacked operand."""
+    return axis - (len(ir.shape(body.parent.invars[operand])) - len(ir.shape(body.readers[operand])))
+
+
+def _broadcasting_inside(body: ir.Body, axes: dict[int, int]) -> ir.Jaxpr:
+    """The body, taking a single copy along the given axis of each of some operands."""
+    jaxpr = body.jaxpr
+    inner = {body.readers[i]: _inner_axis(body, i, axis) for i, axis in axes.items() if i in body.readers}
+    if not inner:
+        return jaxpr
+
+    def one_copy(var: ir.Var) -> Any:
+        return ir.with_shape(var, [1 if axis == inner[var] else size for axis, size in enumerate(ir.shape(var))])
 
     def run(*args: Any) -> list[Any]:
-        return ir.evaluate(jaxpr, [jnp.broadcast_to(x, shape) if v is var else x for v, x in zip(jaxpr.invars, args)])
+        pairs = zip(jaxpr.invars, args)
+        return ir.evaluate(jaxpr, [jnp.broadcast_to(x, ir.shape(var)) if var in inner else x for var, x in pairs])
 
-    return ir.trace(run, [one_copy if other is var else other.aval for other in jaxpr.invars])
+    return ir.trace(run, [one_copy(var) if var in inner else var.aval for var in jaxpr.invars])
 
 
-def _may_gain(jaxpr: ir.Jaxpr, var: ir.Var) -> bool:
-    """A quick test before the bodies are traced: does `var` go unused, or reach anything that could share it?"""
-    reached, used = {var}, False
-    for eqn in jaxpr.eqns:
-        if not reached.isdisjoint(ir.variables(eqn.invars)):
-            used = True
+def _may_gain(body: ir.Body, operand: int, axis: int) -> bool:
+    """A quick test before the bodies are traced: does the operand go unused, or reach anything that could share it?"""
+    if operand not in body.readers:
+        return operand not in body.sources
+    if _inner_axis(body, operand, axis) < 0:
+        return False
+    graph, reached = DependenceGraph.of(body.jaxpr), [body.readers[operand]]
+    seen: set[int] = set()
+    for var in reached:
+        for node in set(graph.users[var]) - seen:
+            seen.add(node)
+            eqn = graph.eqns[node]
             if eqn.primitive.name in families.FUSIBLE:
-                reached.update(eqn.outvars)
+                reached += eqn.outvars
             elif eqn.primitive.name in _WORTH_DOING_ONCE | {"gather"} or ir.bodies(eqn):
                 return True
-    return not used
+    return not seen
 
 
-def _stores_a_broadcast(jaxpr: ir.Jaxpr, one_copy: ir.Var) -> bool:
-    """Whether a view of the broadcast still reaches something that XLA cannot fuse it into."""
-    views: set[ir.Var] = set()
+def _stored_broadcasts(jaxpr: ir.Jaxpr) -> set[int]:
+    """The inputs of which a broadcast, or a view of one, reaches something that XLA cannot fuse it into."""
+    positions = {var: i for i, var in enumerate(jaxpr.invars)}
+    origins: dict[ir.Var, set[int]] = {}
+    stored: set[int] = set()
     for eqn in jaxpr.eqns:
-        if not views.isdisjoint(ir.variables(eqn.invars)):
-            if eqn.primitive.name not in families.FUSIBLE:
-                return True
-            if eqn.primitive.name in families.VIEWS:
-                views.update(eqn.outvars)
-        elif eqn.invars[:1] == [one_copy] and ir.size(eqn.outvars[0]) > ir.size(one_copy):
-            views.update(eqn.outvars if eqn.primitive.name == "broadcast_in_dim" else ())
-    return False
+        name = eqn.primitive.name
+        read = set().union(*(origins.get(var, ()) for var in ir.variables(eqn.invars)))
+        if name == "broadcast_in_dim" and ir.size(eqn.outvars[0]) > ir.size(eqn.invars[0]):
+            read.update(positions[var] for var in ir.variables(eqn.invars) if var in positions)
+        if name not in families.FUSIBLE:
+            stored |= read
+        elif name in families.VIEWS and read:
+            origins.update(dict.fromkeys(eqn.outvars, read))
+    return stored

@@ -22,6 +22,10 @@ class Simplify:
     """Inline plain jits, resolve constant predicates, share repeated values and drop dead code."""
 
     def __call__(self, jaxpr: ir.Jaxpr, context: Context) -> ir.Jaxpr:
+        with ir.standard_settings(jaxpr):
+            return self._run(jaxpr, context)
+
+    def _run(self, jaxpr: ir.Jaxpr, context: Context) -> ir.Jaxpr:
         context, reported = dataclasses.replace(context, pass_name=type(self).__name__), len(context.remarks)
         flat = ir.flatten(jaxpr, differentiable=context.differentiable)
         resolved = resolve_choices(flat, context, learn=False)

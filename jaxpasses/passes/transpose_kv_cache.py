@@ -15,7 +15,7 @@ from jaxpasses import ir
 from jaxpasses.analysis import cost
 from jaxpasses.analysis.caches import BufferGraph, Cache, Order
 from jaxpasses.analysis.families import WRITES
-from jaxpasses.analysis.scopes import KV_CACHE
+from jaxpasses.analysis.marks import KV_CACHE
 from jaxpasses.context import Context
 from jaxpasses.passes._base import Pass
 from jaxpasses.passes._storage import Storage
@@ -55,7 +55,7 @@ class TransposeKVCache(Pass):
         graph = BufferGraph(jaxpr)
         plans: dict[Cache, dict[ir.Var, Order]] = {}
         for cache in graph.caches():
-            is_known = any(cache.var in orders for orders in plans.values()) or ir.in_named_scope(cache.write, KV_CACHE)
+            is_known = any(cache.var in orders for orders in plans.values()) or KV_CACHE.is_on(cache.write)
             if not is_known and (order := self._order(cache, cost.machine(context.platform))):
                 plans[cache] = graph.follow(cache.var, order)
         while plans:

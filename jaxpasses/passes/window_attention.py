@@ -22,7 +22,7 @@ from jaxpasses.analysis.attention import Attention, AttentionFinder
 from jaxpasses.analysis.axes import AxisTable, Slicing
 from jaxpasses.analysis.dependence import DependenceGraph
 from jaxpasses.analysis.lanes import find_lanes
-from jaxpasses.analysis.scopes import ATTENTION_WINDOW
+from jaxpasses.analysis.marks import ATTENTION_WINDOW
 from jaxpasses.analysis.terms import Terms
 from jaxpasses.analysis.transposes import reads_in_place
 from jaxpasses.context import Context
@@ -61,13 +61,11 @@ class WindowAttention(Pass):
             flat = ir.flatten(jaxpr, differentiable=False)
             fast = self.rewrite(flat, final)
             return jaxpr if fast is flat else ir.differentiated_as(jaxpr, ir.drop_dead_code(fast))
-        softmaxes = sum(eqn.primitive.name == "exp" for eqn in ir.walk(jaxpr))
-        count = min(max(_WINDOWS_PER_PROGRAM // max(softmaxes, 1), _FEWEST_WINDOWS), _MOST_WINDOWS)
+        count = min(max(_WINDOWS_PER_PROGRAM // max(_count_attentions(jaxpr), 1), _FEWEST_WINDOWS), _MOST_WINDOWS)
         return ir.rewrite_everywhere(jaxpr, functools.partial(self._rewrite_body, context, count))
 
     def _rewrite_body(self, context: Context, count: int, jaxpr: ir.Jaxpr, scope: ir.Scope) -> ir.Jaxpr:
-        names = {eqn.primitive.name for eqn in jaxpr.eqns}
-        if not {"exp", "dot_general", "reduce_max"} <= names or ATTENTION_WINDOW in scope.names:
+        if not _may_attend(jaxpr) or ATTENTION_WINDOW.is_around(scope):
             return jaxpr
         graph = DependenceGraph.of(jaxpr, differentiable=context.differentiable)
         terms, table = Terms.of(jaxpr), AxisTable()
@@ -82,7 +80,7 @@ class WindowAttention(Pass):
             if windows and (reason := _objection(attention, context)):
                 context.missed(eqn, f"reads all {attention.length} positions: {reason}")
             elif windows:
-                masks = [(mask, find_lanes(mask.operand, graph, terms)) for mask in attention.masks]
+                masks = [(mask, find_lanes(mask.operand, graph, terms)) for mask in attention.hiding.masks]
                 plans[tuple(attention.nodes)] = Windowed(attention, slicing, masks, windows)
                 fixed.update(attention.nodes)
         emitters = {nodes: functools.partial(plan.emit, context) for nodes, plan in plans.items()}
@@ -99,8 +97,9 @@ class WindowAttention(Pass):
         # With many queries, some see the end. A constant mask hides the same on every call.
         scores, cache = ir.size(attention.exp.outvars[0]), max(ir.size(atom) for eqn in dots for atom in eqn.invars)
         inputs = set(jaxpr.invars)
-        upstream = [graph.eqns[node] for node in graph.ancestors(graph.producers(m.operand for m in attention.masks))]
-        if 2 * scores > cache or inputs.isdisjoint(ir.free_variables(upstream, [m.operand for m in attention.masks])):
+        masks = [mask.operand for mask in attention.hiding.masks]
+        upstream = [graph.eqns[node] for node in graph.ancestors(graph.producers(masks))]
+        if 2 * scores > cache or inputs.isdisjoint(ir.free_variables(upstream, masks)):
             return []
         if machine.total(eqns) < 10 * (2 * machine.branch + 6 * machine.kernel):
             return []
@@ -108,6 +107,19 @@ class WindowAttention(Pass):
         longest = length // (4 if all(map(reads_in_place, dots)) else 2)
         ratio = max(2, 2 ** math.ceil(math.log2(max(longest / _SHORTEST, 1)) / (count - 1) - 0.5))
         return [window for i in reversed(range(count)) if (window := longest // ratio**i) >= _SHORTEST]
+
+
+def _may_attend(jaxpr: ir.Jaxpr) -> bool:
+    return {"exp", "dot_general", "reduce_max"} <= {eqn.primitive.name for eqn in jaxpr.eqns}
+
+
+def _count_attentions(jaxpr: ir.Jaxpr) -> int:
+    nested = sum(_count_attentions(body.jaxpr) for eqn in jaxpr.eqns for body in ir.bodies(eqn))
+    if not _may_attend(jaxpr):
+        return nested
+    finder = AttentionFinder(DependenceGraph.of(jaxpr), Terms.of(jaxpr), AxisTable())
+    exps = [eqn for eqn in jaxpr.eqns if eqn.primitive.name == "exp" and ir.has_static_shape(eqn.invars[0])]
+    return nested + sum(finder.at(exp) is not None for exp in exps)
 
 
 def _objection(attention: Attention, context: Context) -> str | None:

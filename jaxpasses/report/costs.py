@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from jaxpasses import ir
 from jaxpasses.analysis import cost
-from jaxpasses.analysis.scopes import FLAGGED_LANES
+from jaxpasses.analysis.marks import FLAGGED_LANES
 
 
 class Span(NamedTuple):
@@ -52,7 +52,7 @@ def _spans(
 
     for eqn in jaxpr.eqns:
         source = caller if (own := ir.source(eqn)) == "unknown" else own
-        in_chunk = is_chunk or ir.in_named_scope(eqn, FLAGGED_LANES)
+        in_chunk = is_chunk or FLAGGED_LANES.is_on(eqn)
         inner = [_spans(body.jaxpr, machine, group_of, source, in_chunk) for body in ir.bodies(eqn)]
         seconds = machine.overhead(eqn) if inner else machine.seconds(eqn)
         # A loop over flagged lanes may find none, and is not taken where running all lanes would be faster.

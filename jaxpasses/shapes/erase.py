@@ -46,9 +46,8 @@ def erase_shapes(jaxpr: ir.Jaxpr, buckets: Mapping[str, int]) -> ir.Jaxpr:
 
 def erase(jaxpr: ir.Jaxpr, buckets: Mapping[str, int], supplied: Sequence[ir.Var] = (), multiple: int = 1) -> ir.Jaxpr:
     """`erase_shapes`, where the scalars `supplied` are not computed but follow the sizes as arguments."""
-    scalars = dict.fromkeys(buckets, jax.core.ShapedArray((), jnp.result_type(int))) | {
-        var: jax.core.ShapedArray((), ir.dtype(var)) for var in supplied
-    }
+    scalars: dict[Any, Any] = dict.fromkeys(buckets, jax.core.ShapedArray((), jnp.result_type(int)))
+    scalars |= {var: jax.core.ShapedArray((), ir.dtype(var)) for var in supplied}
     types = Sizes(buckets, scalars, multiple)
 
     def erased(*args: Any) -> list[Any]:
@@ -59,7 +58,8 @@ def erase(jaxpr: ir.Jaxpr, buckets: Mapping[str, int], supplied: Sequence[ir.Var
             for result, atom in zip(results, jaxpr.outvars)
         ]
 
-    return ir.trace(erased, [*scalars.values(), *map(types.aval, jaxpr.invars)])
+    with ir.standard_settings(jaxpr):
+        return ir.trace(erased, [*scalars.values(), *map(types.aval, jaxpr.invars)])
 
 
 @ir.per_jaxpr
@@ -89,7 +89,8 @@ def _run(jaxpr: ir.Jaxpr, sizes: Sizes, operands: Sequence[Any]) -> list[Any]:
             results = _NESTED.get(eqn.primitive.name, rules.apply)(eqn, sizes, values.read_all(eqn.invars))
         except NoExactRule as refusal:
             # Inside one of JAX's own functions, only the call knows the user's line.
-            raise NoExactRule(refusal.operation, ir.source(eqn)) if ir.calls_into_jax(eqn) else refusal from None
+            is_unplaced = ir.calls_into_jax(eqn) or refusal.source == "unknown"
+            raise NoExactRule(refusal.operation, ir.source(eqn)) if is_unplaced else refusal from None
         return [
             _typed(fit(result, sizes.shape(var)), var) if ir.is_array(var) else result
             for result, var in zip(results, eqn.outvars, strict=True)

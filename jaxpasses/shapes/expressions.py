@@ -26,8 +26,8 @@ _ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
     "floordiv": operator.floordiv,
     "mod": operator.mod,
     # Spelled so that they serve integers, NumPy arrays and tracers alike.
-    "max": lambda a, b: (a + b + abs(a - b)) // 2,
-    "min": lambda a, b: (a + b - abs(a - b)) // 2,
+    "max": lambda a, b: (a >= b) * a + (a < b) * b,
+    "min": lambda a, b: (a <= b) * a + (a > b) * b,
 }
 _MOST_TRIED = 2**16
 
@@ -55,15 +55,28 @@ class Expression:
 
     def bounds(self, largest: Mapping[str, int]) -> tuple[int, int]:
         """Bounds on the value while each name goes from 1 to its `largest`."""
-        if len(self.names) == 1 and self.operands and largest[name := min(self.names)] <= _MOST_TRIED:
+        is_short = len(self.names) == 1 and self.operands and largest[name := min(self.names)] <= _MOST_TRIED
+        if is_short and self.fits(np.int64, largest):
             with np.errstate(divide="ignore"):
                 values = self.at({name: np.arange(1, largest[name] + 1)})
             return int(values.min()), int(values.max())
+        return self._bounds_from(lambda operand: operand.bounds(largest), largest)
+
+    def fits(self, dtype: Any, largest: Mapping[str, int]) -> bool:
+        """Whether no step of the computation can wrap around in this integer type."""
+        low, high = self._loose_bounds(largest)
+        limits = np.iinfo(dtype)
+        return limits.min <= low and high <= limits.max and all(part.fits(dtype, largest) for part in self.operands)
+
+    def _loose_bounds(self, largest: Mapping[str, int]) -> tuple[int, int]:
+        return self._bounds_from(lambda operand: operand._loose_bounds(largest), largest)
+
+    def _bounds_from(self, of_operand: Callable[[Expression], Any], largest: Mapping[str, int]) -> tuple[int, int]:
         if isinstance(self.head, int):
             return self.head, self.head
         if not self.operands:
             return 1, largest[self.head]
-        left, right = (operand.bounds(largest) for operand in self.operands)
+        left, right = map(of_operand, self.operands)
         if self.head == "mod":
             return min(0, right[0] + 1), max(0, right[1] - 1)
         # The other operators are monotone in each operand, on either side of zero.

@@ -67,5 +67,8 @@ def from_difference(eqn: ir.Eqn | None, origin: str) -> Obstacle:
     if operation == "dot_general":
         cause = "as when einsum picks its order by size. Give it two operands at a time, or optimize=False"
     else:
-        cause = "as after a Python test on a size, such as `if n == 1`. Use jnp.where or lax.cond on jnp.asarray(n)"
+        cause = (
+            "as when a value that the function closes over has changed, or after a Python test on a size, such as"
+            " `if n == 1`. Use jnp.where or lax.cond on jnp.asarray(n)"
+        )
     return Obstacle(origin if source == "unknown" else source, f"{operation} differs from that of other sizes, {cause}")

@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from jaxpasses import ir
-from jaxpasses.analysis.scopes import PADDING
+from jaxpasses.analysis.marks import PADDING
 from jaxpasses.shapes import expressions
 
 # A static size or a symbolic one.
@@ -58,7 +58,17 @@ class Sizes:
         return dataclasses.replace(self, scalars=dict(zip(self.scalars, values)))
 
     def true(self, dim: Dim) -> Any:
-        return expressions.of(dim).at(self.scalars) if is_dynamic(dim) else int(dim)
+        """The size at run time. A step on the way may need 64 bits, as in `n * 16000 // 44100`."""
+        if not is_dynamic(dim):
+            return int(dim)
+        expression = expressions.of(dim)
+        dtype = self.scalars[min(expression.names)].dtype
+        if expression.fits(dtype, self.buckets):
+            return expression.at(self.scalars)
+        if not expression.fits(np.int64, self.buckets):
+            raise NoExactRule(f"the size {expression}, which may not fit in 64 bits,", "unknown")
+        with jax.enable_x64(True):
+            return expression.at({name: self.scalars[name].astype(np.int64) for name in expression.names}).astype(dtype)
 
     def padded(self, dim: Dim) -> int:
         """A size that holds `dim` whatever the true sizes are."""
@@ -85,7 +95,7 @@ class Sizes:
     def mask(self, value: Any, dims: Sequence[Dim], fill: Any, axes: Iterable[int] | None = None) -> Any:
         """Overwrite the padding along `axes`."""
         true = self.is_true(jnp.shape(value), dims, axes)
-        with jax.named_scope(PADDING):
+        with PADDING.scope():
             return value if true is None else jnp.where(true, value, _scalar(fill, value))
 
     def window(self, value: Any, axis: int, start: Dim, size: Dim, stride: int = 1) -> Any:

@@ -11,17 +11,17 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental.layout import Format, Layout
 
 from jaxpasses import ir
 from jaxpasses.analysis.devices import device_count
+from jaxpasses.calls import Call
 from jaxpasses.pipeline import Pipeline
-from jaxpasses.shapes import confirm, expressions, obstacles, transfer
+from jaxpasses.shapes import confirm, expressions, obstacles, specs, transfer
 from jaxpasses.shapes.buckets import Limits
-from jaxpasses.shapes.calls import Call
 from jaxpasses.shapes.erase import dynamic_dimensions, erase
 from jaxpasses.shapes.obstacles import Obstacle
 from jaxpasses.shapes.programs import Launch, Plan, Program, listed
-from jaxpasses.shapes.specs import Layout, true_shape
 
 # For each name, the least size of its bucket and the bucket.
 Ranges = Mapping[str, tuple[int, int]]
@@ -38,7 +38,7 @@ class Family:
         pipeline: Pipeline,
         jit_options: Mapping[str, Any],
         call: Call,
-        layout: Layout,
+        layout: specs.Layout,
         limits: Limits,
     ) -> None:
         self._fun, self._pipeline, self._options, self._limits = fun, pipeline, jit_options, limits
@@ -47,6 +47,7 @@ class Family:
         self._shardings = tuple(map(call.sharding, range(len(call.leaves))))
         self._traces: dict[tuple[str, ...], ir.Jaxpr | Obstacle] = {}
         self._programs: dict[tuple[Any, ...], Program | Obstacle] = {}
+        self._snapshots: list[confirm.Snapshot] = []
         self.last_was_confirmed = False
         self._traced_sizes = 0
         types = tuple(
@@ -59,6 +60,11 @@ class Family:
         sharding = self._shardings[leaf]
         return sharding if sharding and sharding.num_devices > 1 else None
 
+    def forget_if_stale(self) -> None:
+        """jit reads a closed-over NumPy array again at each new size, so programs must not outlive its contents."""
+        if not all(snapshot.is_current for snapshot in self._snapshots):
+            self._traces, self._programs, self._snapshots = {}, {}, []
+
     def launch(self, call: Call, sizes: Mapping[str, int]) -> Launch | Obstacle:
         """The way into the program that should serve `sizes`. It is not yet confirmed."""
         program = self.program({name: self._limits.range_of(name, n) for name, n in sizes.items()})
@@ -66,7 +72,7 @@ class Family:
             return program
         avals = program.erased.in_avals
         pads = {
-            leaf: (true_shape(dims, call.avals[leaf].shape), *[avals[program.scalar_count + leaf].shape] * 2)
+            leaf: (specs.true_shape(dims, call.avals[leaf].shape), *[avals[program.scalar_count + leaf].shape] * 2)
             for leaf, dims in self._layout.items()
         }
         return Launch(program, [np.asarray(sizes[name], avals[0].dtype) for name in program.buckets], pads)
@@ -91,7 +97,14 @@ class Family:
         }
         bucket = listed(launch.program.buckets)
         summary = f"{listed(sizes)} runs as {bucket}, where {launch.padding:.0%} of the input is padding"
-        return Plan(summary, None, launch, trims, tree)
+        return Plan(summary, None, launch, trims, tree, self._result_layouts(concrete, tree))
+
+    def _result_layouts(self, concrete: ir.Jaxpr, tree: Any) -> dict[int, Layout]:
+        layouts = {leaf: eqn.params.get("layout") for leaf, eqn in ir.layout_constraints(concrete).items()}
+        for leaf, entry in enumerate(_per_leaf(self._options.get("out_shardings"), tree)):
+            if isinstance(entry, Format):
+                layouts[leaf] = entry.layout
+        return {leaf: layout for leaf, layout in layouts.items() if isinstance(layout, Layout)}
 
     def _trace_and_confirm(self, program: Program, call: Call, sizes: Mapping[str, int]) -> tuple[Any, Any, Any]:
         """JAX keeps for ever what its inner jits trace at each size. After many sizes, trace without them."""
@@ -117,7 +130,8 @@ class Family:
             return [(math.prod(_at(aval.shape, sizes)), aval.dtype, aval.weak_type) for aval in jaxpr.out_avals]
 
         try:
-            found = confirm.compare(program.symbolic, sizes, concrete, program.floats)
+            with jax.transfer_guard("allow"):
+                found = confirm.compare(program.symbolic, sizes, concrete, program.floats)
             if found.same and types(program.symbolic) == types(concrete):
                 return found.floats
         except Exception as error:
@@ -174,12 +188,13 @@ class Family:
                     )
                 traced = ir.absorb_deferred_calls(self._trace(avals)[0], self._pipeline.absorbs)
                 self._traces[constraints] = ir.inline_calls(traced, ir.plain_body)
+                self._snapshots.append(confirm.Snapshot(traced))
             except Exception as error:
                 self._traces[constraints] = obstacles.from_error(error, self._pipeline.origin)
         return self._traces[constraints]
 
     def _trace(self, avals: Sequence[Any]) -> tuple[ir.Jaxpr, Any]:
-        return ir.trace_tree(lambda *leaves: self._form.apply(self._fun, leaves), avals)
+        return ir.trace_arrays(lambda *leaves: self._form.apply(self._fun, leaves), avals)
 
     def _jit(self, erased: ir.Jaxpr, count: int) -> Any:
         """The user's jit options, for flat arguments that follow `count` scalars."""
@@ -187,16 +202,20 @@ class Family:
         if "in_shardings" in options:
             given = options["in_shardings"]
             prefix = list(given) if isinstance(given, (tuple, list)) else given
-            options["in_shardings"] = (None,) * count + _per_leaf(prefix, self._form.tree)
+            # Padding copies an argument, in no particular layout.
+            options["in_shardings"] = (None,) * count + tuple(
+                entry.sharding if isinstance(entry, Format) and leaf in self._layout else entry
+                for leaf, entry in enumerate(_per_leaf(prefix, self._form.tree))
+            )
         if "out_shardings" in options:
             options["out_shardings"] = list(_per_leaf(options["out_shardings"], self._result_tree))
 
         def padded(*args: Any) -> list[Any]:
-            return ir.evaluate(erased, args)
+            with ir.standard_settings(erased):
+                return ir.stage(functools.partial(ir.evaluate, erased), args, self._pipeline)
 
-        deferred = ir.deferring(jax.jit(padded), self._pipeline)
-        deferred.__name__ = getattr(self._fun, "__name__", "padded")
-        return jax.jit(deferred, donate_argnums=[count + leaf for leaf in sorted(self._donated)], **options)
+        padded.__name__ = getattr(self._fun, "__name__", "padded")
+        return jax.jit(padded, donate_argnums=[count + leaf for leaf in sorted(self._donated)], **options)
 
     @functools.cached_property
     def _result_tree(self) -> Any:

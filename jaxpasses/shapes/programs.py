@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+from jax.experimental.layout import Format
 
 from jaxpasses import ir
 from jaxpasses.analysis import effects
@@ -66,9 +67,9 @@ class Launch:
 
     def __call__(self, leaves: Sequence[Any]) -> list[Any]:
         padded, donated = list(leaves), self.program.donated
-        for leaf, shapes in self.pads.items():
-            padded[leaf] = transfer.resize(leaves[leaf], *shapes, may_stay_on_host=leaf not in donated)
-        with jax.transfer_guard_host_to_device("allow"):
+        with jax.transfer_guard("allow"):
+            for leaf, shapes in self.pads.items():
+                padded[leaf] = transfer.resize(leaves[leaf], *shapes, may_stay_on_host=leaf not in donated)
             results = self.program.jitted(*self.scalars, *padded)
         for leaf in donated & self.pads.keys():
             # Donating the padded copy stands for donating the argument.
@@ -104,8 +105,13 @@ class Plan:
     launch: Launch | None = None
     trims: Resizes = dataclasses.field(default_factory=dict)
     tree: Any = None
+    # The layouts that the user asked for, which trimming would lose.
+    layouts: Mapping[int, Any] = dataclasses.field(default_factory=dict)
 
     def finish(self, results: list[Any]) -> Any:
-        for leaf, shapes in self.trims.items():
-            results[leaf] = transfer.resize(results[leaf], *shapes)
+        with jax.transfer_guard("allow"):
+            for leaf, shapes in self.trims.items():
+                results[leaf] = transfer.resize(results[leaf], *shapes)
+            for leaf, layout in self.layouts.items():
+                results[leaf] = jax.device_put(results[leaf], Format(layout, results[leaf].sharding))
         return self.tree.unflatten(results)

@@ -11,8 +11,8 @@ from typing import Any
 
 import jax
 
+from jaxpasses.calls import Call, Parameters, Place
 from jaxpasses.shapes import expressions
-from jaxpasses.shapes.calls import Call, Parameters, Place
 from jaxpasses.shapes.expressions import Expression
 
 # The shape of each dynamic leaf. A leaf of any rank has one dimension, and is flattened.
@@ -48,8 +48,8 @@ class Declared:
         for place, spec in dynamic.items():
             name = parameters.name_of(place.strip() if isinstance(place, str) else place)
             rest = inspect.Parameter.VAR_KEYWORD if isinstance(place, str) else inspect.Parameter.VAR_POSITIONAL
-            if name not in parameters.by_name and not parameters.of_kind(rest):
-                known = ", ".join(parameters.by_name) or "none"
+            if name not in parameters.kinds and not parameters.of_kind(rest):
+                known = ", ".join(parameters.kinds) or "none"
                 raise ValueError(f"dynamic names {place!r}, which is not a parameter of the function. It has {known}.")
             if spec is not None and {name, place} & parameters.static:
                 raise ValueError(f"dynamic gives a spec for {name}, which is a static argument")
@@ -70,7 +70,7 @@ class Declared:
         if isinstance(self._specs, str):
             return self._specs
         parameters, name = self._parameters, self._parameters.name_of(place)
-        if name in self._specs or name in parameters.by_name:
+        if name in self._specs or name in parameters.kinds:
             return self._specs.get(name)
         # It is one of *args or **kwargs.
         if isinstance(place, str):

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding
 
 from jaxpasses import ir
 from jaxpasses.shapes.padding import fit
@@ -33,7 +33,8 @@ def resize(value: Any, read_as: Shape, fitted: Shape, result: Shape, *, may_stay
         value = jax.device_put(value)
     sharding = _sharding_for(value.sharding, result) if value.committed else None
     on_cpu = next(iter(value.sharding.device_set)).platform == "cpu"
-    if not value.is_fully_addressable or not (on_cpu or value.nbytes <= _MOST_BYTES_THROUGH_HOST):
+    is_unsummed = isinstance(sharding, NamedSharding) and sharding.spec.unreduced
+    if is_unsummed or not value.is_fully_addressable or not (on_cpu or value.nbytes <= _MOST_BYTES_THROUGH_HOST):
         return _on_device(sharding)(value, read_as, fitted, result)
     if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
         data = jax.random.key_data(value)
@@ -66,14 +67,15 @@ def _on_device(sharding: Any) -> Any:
 
 def shards(sharding: Any, axis: int) -> int:
     """Into how many parts a sharding cuts one axis."""
-    if not isinstance(sharding, NamedSharding) or axis >= len(sharding.spec):
+    if not isinstance(sharding, NamedSharding) or axis >= len(sharding.spec.partitions):
         return 1
-    return int(np.prod([sharding.mesh.shape[name] for name in jax.tree.leaves(sharding.spec[axis])]))
+    return int(np.prod([sharding.mesh.shape[name] for name in jax.tree.leaves(sharding.spec.partitions[axis])]))
 
 
 def _sharding_for(sharding: Any, shape: Shape) -> Any:
     """As under jit, an axis that its devices do not divide is replicated."""
     if not isinstance(sharding, NamedSharding):
         return sharding
-    parts = [None if size % shards(sharding, i) else part for i, (size, part) in enumerate(zip(shape, sharding.spec))]
-    return sharding if parts == list(sharding.spec) else sharding.update(spec=PartitionSpec(*parts))
+    old = tuple(sharding.spec.partitions)
+    new = tuple(None if size % shards(sharding, i) else part for i, (size, part) in enumerate(zip(shape, old)))
+    return sharding if new == old else sharding.update(spec=sharding.spec.update(partitions=new))

@@ -5,7 +5,7 @@ spells one operation in several ways, depending on whether sizes are symbolic or
 normal form first. Whatever that form leaves apart counts as different.
 """
 
-from jaxpasses.shapes.confirm.constants import floats_from_sizes
+from jaxpasses.shapes.confirm.constants import Snapshot, floats_from_sizes
 from jaxpasses.shapes.confirm.numbering import Comparison, compare
 
-__all__ = ["Comparison", "compare", "floats_from_sizes"]
+__all__ = ["Comparison", "Snapshot", "compare", "floats_from_sizes"]

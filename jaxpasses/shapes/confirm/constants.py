@@ -116,6 +116,18 @@ class Pool:
         return np.asarray(found, value.dtype) if math.isclose(found, value, rel_tol=rounding, abs_tol=1e-6) else value
 
 
+class Snapshot:
+    """The NumPy arrays that a trace closed over, as they were. The trace shares their memory with the user."""
+
+    def __init__(self, jaxpr: ir.Jaxpr) -> None:
+        arrays = {id(value): value for value in ir.constant_values(jaxpr) if isinstance(value, np.ndarray)}
+        self._copies = [(array, array.tobytes()) for array in arrays.values()]
+
+    @property
+    def is_current(self) -> bool:
+        return all(array.tobytes() == copy for array, copy in self._copies)
+
+
 def _same_array(a: Any, b: Any) -> bool:
     if a is b:
         return True

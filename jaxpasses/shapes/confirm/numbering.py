@@ -21,7 +21,6 @@ Value = View | np.ndarray
 
 _IDENTITIES = frozenset({"copy", "name", "reshape", "squeeze", "stop_gradient"})
 _PICKING = frozenset({"broadcast_in_dim", "rev", "slice", "transpose"})
-# What remains of them once derivatives are taken is their body.
 
 
 class Comparison(NamedTuple):
@@ -79,6 +78,8 @@ class _Program:
         self._shapes: dict[int, tuple[int, ...]] = {}
         self._eqn: ir.Eqn | None = None
         self._depth = 0
+        # With 64-bit types on, JAX indexes a symbolic axis with int64 and a static one with int32.
+        self._ignores_index_width = jax.enable_x64.value
         self._last_effect = self._new("no effect", 1)
 
     def outcome(self, jaxpr: ir.Jaxpr) -> list[View]:
@@ -120,6 +121,8 @@ class _Program:
     def _view(self, value: Value) -> View:
         if isinstance(value, View):
             return value
+        if self._ignores_index_width and value.dtype == np.int32:
+            value = value.astype(np.int64)
         if value.size > 1 and value.dtype.kind != "c" and _is_uniform(value):
             return View.of(self._view(value.flat[:1]).base, 0, [(value.size, 0)])
         return self._new(("constant", self._table.pool.key(value)), value.size)
@@ -232,14 +235,19 @@ class _Program:
     ) -> Value | None:
         name, shape, dtype = eqn.primitive.name, shapes[-1], getattr(eqn.outvars[0].aval, "dtype", None)
         if name == "dim_as_value":
-            return np.asarray(params["dim"], dtype)
+            # It wraps around as it would at run time, and then differs from Python's own value.
+            return np.asarray(params["dim"] % 2**64, np.uint64).astype(dtype)
         same_type = name == "convert_element_type" and ir.dtype(eqn.invars[0]) == dtype
         if same_type or (name in _IDENTITIES and not params.get("dimensions" if name == "reshape" else "")):
             return operands[0].reshape(shape) if isinstance(operands[0], np.ndarray) else operands[0]
+        if self._ignores_index_width and ir.is_index_cast(eqn) and isinstance(operands[0], View):
+            return operands[0]
         if View not in map(type, operands):
             known = [np.reshape(x, own) for x, own in zip(operands, shapes)]
             if (folded := constants.fold(name, known, params, shape, dtype)) is not None:
                 return folded
+        if self._ignores_index_width and name == "iota" and dtype in (np.int32, np.int64):
+            return self._new((name, shape, params["dimension"]), math.prod(shape))
         if name in _PICKING:
             return self._pick(operands[0], shapes[0], views.picks(name, params, shapes[0], shape), shape)
         if name in families.ELEMENTWISE:

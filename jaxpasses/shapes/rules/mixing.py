@@ -71,7 +71,8 @@ def _unchanged(eqn: ir.Eqn, sizes: Sizes, operands: list[Any]) -> list[Any]:
 
 RULES = {
     **dict.fromkeys(families.CUMULATIVE, _cumulative),
-    **dict.fromkeys(["device_put", "optimization_barrier", "reshard", "sharding_constraint"], _unchanged),
+    **dict.fromkeys(["device_put", "layout_constraint", "reshard", "sharding_constraint"], _unchanged),
+    "optimization_barrier": _unchanged,
     "dim_as_value": lambda eqn, sizes, _: [jnp.asarray(sizes.true(eqn.params["dim"]), ir.dtype(eqn.outvars[0]))],
     "iota": lambda eqn, sizes, _: ir.bind(eqn, [], shape=sizes.shape(eqn.outvars[0])),
     "sort": _sort,

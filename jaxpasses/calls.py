@@ -17,9 +17,13 @@ class Parameters:
     """A function's parameters, and which of them its jit options make static or donate."""
 
     def __init__(self, fun: Callable[..., Any], jit_options: Mapping[str, Any]) -> None:
-        self.by_name = inspect.signature(fun).parameters
-        kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
-        self.positional = [name for name, parameter in self.by_name.items() if parameter.kind in kinds]
+        try:
+            signature = inspect.signature(fun)
+        except (TypeError, ValueError):  # as for some functions written in C
+            signature = inspect.signature(lambda *args, **kwargs: None)
+        self.kinds = {name: parameter.kind for name, parameter in signature.parameters.items()}
+        by_position = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
+        self.positional = [name for name, kind in self.kinds.items() if kind in by_position]
         self.static = self._places(jit_options.get("static_argnums"), jit_options.get("static_argnames"))
         self.donated = self._places(jit_options.get("donate_argnums"), jit_options.get("donate_argnames"))
 
@@ -31,7 +35,7 @@ class Parameters:
         return frozenset(places)
 
     def of_kind(self, kind: Any) -> str | None:
-        return next((name for name, parameter in self.by_name.items() if parameter.kind == kind), None)
+        return next((name for name, own in self.kinds.items() if own == kind), None)
 
     def name_of(self, place: Place) -> str:
         if isinstance(place, str):
@@ -40,6 +44,12 @@ class Parameters:
         return self.positional[place] if extra < 0 else f"{self.of_kind(inspect.Parameter.VAR_POSITIONAL)}[{extra}]"
 
     def split(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+        """Raises TypeError if a leaf is no array."""
+        form, given, leaves = self.flatten(args, kwargs)
+        return Call(self, form, given, leaves, tuple(map(jax.typeof, leaves)))
+
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Form, dict[Place, Any], list[Any]]:
+        """The call's form, the arguments that are not static, and their leaves."""
         given: dict[Place, Any] = {**dict(enumerate(args)), **dict(sorted(kwargs.items()))}  # type: ignore[dict-item]
         static = {}
         for place in self.static:
@@ -48,7 +58,7 @@ class Parameters:
                 static[place] = given.pop(place)
         leaves, tree = jax.tree.flatten(list(given.values()))
         form = Form(tuple(given), tree, frozenset((place, type(value), value) for place, value in static.items()))
-        return Call(self, form, given, leaves, tuple(map(jax.typeof, leaves)))
+        return form, given, leaves
 
 
 def _listed(option: Any) -> list[Any]:
@@ -65,7 +75,7 @@ class Form:
 
     def apply(self, fun: Callable[..., Any], leaves: Sequence[Any]) -> Any:
         given = dict(zip(self.places, self.tree.unflatten(leaves))) | {place: value for place, _, value in self.static}
-        keywords = {place: value for place, value in given.items() if isinstance(place, str)}
+        keywords = {name: given[name] for name in sorted(place for place in given if isinstance(place, str))}
         return fun(*(given[i] for i in range(len(given) - len(keywords))), **keywords)
 
     def leaf_places(self) -> Iterator[Place]:

@@ -1,0 +1,31 @@
+"""Marks on the code that jaxpasses adds, by which a later pass knows it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+
+from jaxpasses import ir
+
+
+class Mark(str):
+    """It shows in profiles as a named scope. It is known by its identity, so no scope of the user's can pass for it."""
+
+    def scope(self) -> Any:
+        """A context manager or decorator that marks the code that is traced inside."""
+        return jax.named_scope(self)
+
+    def is_on(self, eqn: ir.Eqn) -> bool:
+        return any(name is self for name in ir.named_scopes(eqn))
+
+    def is_around(self, scope: ir.Scope) -> bool:
+        return any(name is self for name in scope.names)
+
+
+ALL_LANES = Mark("all_lanes")
+FLAGGED_LANES = Mark("flagged_lanes")
+ATTENTION_WINDOW = Mark("attention_window")
+KV_CACHE = Mark("kv_cache")
+# Most of a bucket is true elements, so a mask of the rest is never worth a branch.
+PADDING = Mark("padding")

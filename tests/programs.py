@@ -100,7 +100,10 @@ def blocks(leaves, depth):
 
 pure_programs = blocks(arithmetic, 2)
 shallow_programs = blocks(arithmetic, 1)
-dear_programs = blocks(st.one_of(dear, dear, arithmetic), 1)
+dear_choices = st.tuples(
+    st.sampled_from(["where", "gate"]), predicates, st.lists(dear, min_size=1, max_size=2), st.just([])
+)
+dear_programs = st.builds(operator.add, blocks(dear | arithmetic, 1), st.lists(dear_choices, min_size=1, max_size=1))
 decoding_programs = st.builds(
     lambda before, decode, guard: [*before, ("where", guard, [decode], []) if guard else decode],
     blocks(arithmetic, 0),
@@ -117,6 +120,13 @@ class Log(list):
     """What the ordered callbacks saw, and how often the pure ones ran."""
 
     pure_calls = 0
+
+    def record(self, tag, x):
+        self.append((tag, np.array(x)))
+
+    def reverse(self, x):
+        self.pure_calls += 1
+        return np.array(x)[::-1]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -167,6 +177,8 @@ class Machine:
                 return combine(lambda *arms: lax.select_n(jnp.clip(self.scalars[name], 0, 2), *arms), a, [], b)
             case "unsigned_select_n", name, a, b:
                 which = lax.convert_element_type(self.scalars[name], jnp.uint32)  # -1 is far out of range
+                if self.differentiable:  # Out of range, JAX's derivative picks no case.
+                    which = jnp.minimum(which, 2)
                 return combine(lambda *arms: lax.select_n(which, *arms), a, [], b)
             case "select", name, a, b:
                 conditions = [self.scalars[name] > 1, self.scalars["f"] > 0]
@@ -206,7 +218,7 @@ class Machine:
             case (("read" | "write" | "accumulate" | "log" | "pure_callback"), _, _) if not self.refs:
                 pass
             case "pure_callback", register, _:
-                values[register] = jax.pure_callback(self.reverse, values[register], values[register])
+                values[register] = jax.pure_callback(self.log.reverse, values[register], values[register])
             case "read", register, ref:
                 values[register] = self.refs[ref][...]
             case "write", register, ref:
@@ -214,14 +226,10 @@ class Machine:
             case "accumulate", register, ref:
                 jax.ref.addupdate(self.refs[ref], ..., values[register])
             case "log", register, tag:
-                io_callback(lambda x: self.log.append((tag, np.array(x))), None, values[register], ordered=True)
+                io_callback(functools.partial(self.log.record, tag), None, values[register], ordered=True)
             case name, target, a, b:
                 values[target] = OPERATIONS[name](values[a], values[b])
         return values
-
-    def reverse(self, x):
-        self.log.pure_calls += 1
-        return np.array(x)[::-1]
 
     def with_m(self, m):
         return dataclasses.replace(self, scalars={**self.scalars, "m": m})

@@ -76,7 +76,7 @@ def test_rare_programs(program):
     assert "CompactLanes" in cases.check(cases.Case(program, inside=("vmap",)))
 
 
-@settings(max_examples=25)
+@settings(max_examples=25, phases=[Phase.generate])
 @given(programs.pure_programs, st.sampled_from([p for p in cases.Case([]).passes if type(p).__name__ in BRANCHING]))
 def test_a_pass_run_alone_keeps_gradients(program, one):
     calls = programs.inputs()

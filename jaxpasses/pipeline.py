@@ -16,6 +16,8 @@ from absl import logging
 from jaxpasses import ir, passes
 from jaxpasses.analysis import memo
 from jaxpasses.context import Context
+from jaxpasses.rewriting.repairs import StoreShiftedUpdates
+from jaxpasses.rewriting.user_rules import UserPass
 
 Pass = Callable[[ir.Jaxpr, Context], ir.Jaxpr]
 
@@ -80,12 +82,12 @@ class Pipeline:
     def run(self, original: ir.Jaxpr, context: Context, watch: Watcher = lambda *_: None) -> ir.Jaxpr:
         jaxpr = original = ir.absorb_deferred_calls(original, self.absorbs)
         gained = all(isinstance(one, passes.Simplify) for one in self.passes)
-        for repeatable, group in itertools.groupby(self.passes, _only_speeds_up):
-            with ir.collector_paused(), memo.remembering():
+        with ir.collector_paused(), memo.remembering():
+            for repeatable, group in itertools.groupby(self.passes, _only_speeds_up):
                 jaxpr, changed = self._repeat(list(group), _MAX_ROUNDS if repeatable else 1, jaxpr, context, watch)
-            gained |= changed
-        # With nothing gained, XLA gets exactly what jit would give it.
-        return jaxpr if gained else original
+                gained |= changed
+            # With nothing gained, XLA gets exactly what jit would give it.
+            return StoreShiftedUpdates()(jaxpr, context) if gained else original
 
     def _repeat(
         self, group: Sequence[Pass], rounds: int, jaxpr: ir.Jaxpr, context: Context, watch: Watcher
@@ -132,7 +134,7 @@ def name_of(one: Any) -> str:
 
 def _only_speeds_up(one: Pass) -> bool:
     """Whether a pass can be repeated or left out without changing any result."""
-    return type(one) in _SPEED_PASSES
+    return one.speed_only if isinstance(one, UserPass) else type(one) in _SPEED_PASSES
 
 
 def _check_passes(chosen: Any) -> tuple[Pass, ...]:

@@ -13,12 +13,13 @@ from typing import Any
 import jax
 
 from jaxpasses import ir, passes, testing
-from jaxpasses.analysis import cost, effects
+from jaxpasses.analysis import effects
 from jaxpasses.calls import Parameters
 from jaxpasses.context import Context
 from jaxpasses.explain import explain
 from jaxpasses.optimize import optimize, unbind, unwrap
 from jaxpasses.pipeline import Pass, Pipeline, name_of
+from jaxpasses.targets import format_seconds
 
 # A candidate must win by this much, or noise would choose.
 _MARGIN = 1.03
@@ -90,7 +91,7 @@ class _Search:
     def run(self) -> Passes:
         self._is_new(self._best)
         self._expected, _ = self._time(self._best)
-        _say(f"jax.jit takes {cost.format_seconds(self._time(self._best)[1])}")
+        _say(f"jax.jit takes {format_seconds(self._time(self._best)[1])}")
         # Where they are as fast, the starting passes win: other arguments may give them more to skip.
         longest = self._try("the starting passes", self._start.passes, margin=1 / _MARGIN)
         if len(self._programs) == 1:
@@ -145,7 +146,7 @@ class _Search:
             _say(f"{label}: rejected, because {' '.join(str(error).split())[:200]}")
             return 0.0
         seconds, speed_up = self._race(candidate)
-        own, best = map(cost.format_seconds, (seconds, seconds * speed_up))
+        own, best = map(format_seconds, (seconds, seconds * speed_up))
         _say(f"{label}: {own} against {best} for the best so far, {speed_up:.2f}x its speed")
         return speed_up
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxpasses.analysis import cost
+from jaxpasses import targets
 
 KEY = jax.random.key(0)
 
@@ -55,7 +55,7 @@ def measure(fun, x, trips):
 
 
 def main():
-    machine = cost.machine(jax.default_backend())
+    machine = targets.for_platform(jax.default_backend())
     sizes = {16: 2000, 128: 100, 1024: 3}
     print(f"{'measured / predicted':20}", *(f"{f'{n} x {n}':>22}" for n in sizes))
     for name, fun in OPERATIONS.items():
@@ -63,7 +63,7 @@ def main():
         for n, trips in sizes.items():
             x = jax.random.normal(KEY, (n, n))
             times = measure(fun, x, trips), machine.total(jax.make_jaxpr(fun)(x).eqns)
-            cells.append(" / ".join(map(cost.format_seconds, times)))
+            cells.append(" / ".join(map(targets.format_seconds, times)))
         print(f"{name:20}", *(f"{cell:>22}" for cell in cells), flush=True)
 
 

@@ -9,8 +9,8 @@ import jaxpasses
 
 ROOT = pathlib.Path(jaxpasses.__file__).parent
 LAYERS = """
-    ir context analysis passes pipeline calls shapes tracebacks deferring dynamic report protocols optimize explain
-    testing tune __init__
+    ir context analysis targets rewriting passes pipeline calls shapes tracebacks deferring dynamic report
+    protocols optimize explain testing tune __init__
 """.split()
 FILES = sorted(path.relative_to(ROOT) for path in ROOT.rglob("*.py"))
 
@@ -31,7 +31,7 @@ def test_imports(file):
         if package == "jaxpasses":
             assert LAYERS.index(path[0]) <= LAYERS.index(layer)
             if layer == path[0] == "passes" and file.stem != "__init__":
-                assert path[1].startswith("_"), "passes share helpers, and never import each other"
+                assert path[1] == file.parts[1], "what passes on different subjects share belongs in rewriting"
         elif package == "jax" and any(part.startswith("_") for part in path):
             assert file.as_posix() == "ir/private.py"
         elif package == "jax" and path[:1] in (["extend"], ["interpreters"]):

@@ -1,7 +1,5 @@
 """The table of axes, checked against the primitives themselves."""
 
-from fractions import Fraction
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,8 +8,8 @@ from helpers import assert_close, normal
 from jax import lax
 
 from jaxpasses import ir
-from jaxpasses.analysis.axes import AxisTable, plan_slicing
-from jaxpasses.analysis.dependence import DependenceGraph
+from jaxpasses.analysis.graph import Graph
+from jaxpasses.analysis.parts import Rows
 
 LANES = 6
 BATCH = normal(0, LANES, 6, 4)
@@ -79,16 +77,13 @@ MIXING = {
 def sliced(fun, lanes):
     """The plan for some lanes of a result, and the lanes that it computes."""
     jaxpr = ir.flatten(jax.make_jaxpr(fun)(BATCH), differentiable=True)
-    graph, wanted = DependenceGraph(jaxpr), (jaxpr.outvars[0], (0,))
-    slicing = plan_slicing(graph, AxisTable(), [wanted], range(len(jaxpr.eqns)), [LANES])
+    slicing = Graph(jaxpr).restrict([(jaxpr.outvars[0], (0,))], [LANES], owned=range(len(jaxpr.eqns)))
 
     @jax.jit
     def run(x):
         values = ir.Values.entering(jaxpr, [x])
         values.replay(slicing.whole_eqns())
-        blocks = [(jnp.split(values[var], LANES, axis), axis) for var, (axis,) in slicing.taken]
-        taken = [jnp.concatenate([parts[lane] for lane in lanes], axis) for parts, axis in blocks]
-        return slicing.run(values, taken, [Fraction(len(lanes), LANES)])(*wanted)
+        return slicing.on_rows(values, Rows([jnp.array(lanes)]))[0]
 
     return slicing, run(BATCH)
 

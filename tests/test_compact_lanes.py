@@ -1,10 +1,25 @@
+import functools
 import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_agree, assert_close, count, find, line_of, mesh, names, normal, refusal, rewritten, tower
+from helpers import (
+    W,
+    assert_agree,
+    assert_close,
+    count,
+    find,
+    line_of,
+    mesh,
+    names,
+    normal,
+    refusal,
+    rewritten,
+    run_pass,
+    tower,
+)
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -211,22 +226,28 @@ def test_rejects_wrong_options():
         CompactLanes(max_share="half")
 
 
-def test_masks_of_scores_and_fixed_patterns_are_left_alone():
-    rows, x = np.arange(512)[:, None] < 3, normal(0, 512, 128)
-    assert not refusal(CompactLanes(), lambda p, x: jnp.where(p, tower(x), -jnp.inf), rows, x)
+def test_a_fixed_pattern_is_left_alone():
+    x = normal(0, 512, 128)
     assert not refusal(CompactLanes(), lambda x: jnp.where(jnp.arange(512)[:, None] < 500, tower(x), x), x)
-    rewritten(CompactLanes(), lambda p, x: jnp.where(p, tower(x), 0.0), rows, x)
 
 
-@pytest.mark.parametrize("order", [1, -1])
-def test_a_hiding_fill_speaks_only_against_the_other_arm(order):
+@pytest.mark.parametrize("fill", [0.0, -1e4, -jnp.inf])
+def test_the_fill_says_nothing_of_how_many_lanes_are_flagged(fill):
     rows, x = np.arange(512)[:, None] < 3, normal(0, 512, 128)
+    rewritten(CompactLanes(), lambda p, x: jnp.where(p, tower(x), fill), rows, x)
 
-    def selects(*pairs):
-        return lambda p, x: [jnp.where(p, *pair(x)) for pair in pairs[::order]]
 
-    refusal(CompactLanes(), selects(lambda x: (tower(x), 0.0), lambda x: (x, -jnp.inf)), rows, x)
-    rewritten(CompactLanes(), selects(lambda x: (tower(x), 0.0), lambda x: (-jnp.inf, x)), rows, x)
+def test_of_two_long_arms_only_the_slower_is_compiled_again():
+    def long(x, weight, layers):
+        return functools.reduce(lambda x, _: jnp.tanh(x @ weight), range(layers), x)
+
+    def fun(p, x, w):
+        return jnp.where(p, long(x, w, 900), long(-x, w, 300))
+
+    _, after, remarks = run_pass(
+        CompactLanes(), fun, np.arange(512)[:, None] < 3, normal(0, 512, 128), W, differentiable=False
+    )
+    assert count(after, "dot_general") == 2 * 900 + 300 and len(remarks) == 1
 
 
 def test_the_remark_gives_the_extra_memory():

@@ -13,9 +13,9 @@ from jax import lax
 from jax.extend import core
 
 from jaxpasses import Context, optimize
-from jaxpasses.analysis.dependence import DependenceGraph
-from jaxpasses.analysis.partition import partition
+from jaxpasses.analysis.dependence import Dependences
 from jaxpasses.passes import OutlineSubgraphs
+from jaxpasses.passes.outlining.partition import partition
 
 
 def all_but(*refused, **options):
@@ -90,7 +90,7 @@ def test_two_reads_need_no_order():
         ref = jax.new_ref(x)
         return lax.sin(ref[...]), lax.cos(ref[...])
 
-    graph = DependenceGraph(jax.make_jaxpr(fun)(1.0))
+    graph = Dependences(jax.make_jaxpr(fun)(1.0))
     assert [graph.before[node] for node, eqn in enumerate(graph.eqns) if eqn.primitive.name == "get"] == [{0}, {0}]
 
 
@@ -100,7 +100,7 @@ def test_refs_from_outside_may_be_one_ref():
         lax.fori_loop(0, 2, lambda i, _: b.set(i), None)
         return seen + a[...]
 
-    graph = DependenceGraph(jax.make_jaxpr(fun)(jax.new_ref(0), jax.new_ref(0)))
+    graph = Dependences(jax.make_jaxpr(fun)(jax.new_ref(0), jax.new_ref(0)))
     assert graph.between([0, 2]) == {1}
 
 
@@ -117,7 +117,7 @@ def test_refs_from_outside_may_be_one_ref():
     ],
 )
 def test_effects_are_ordered_even_when_hidden(effect):
-    graph = DependenceGraph(jax.make_jaxpr(lambda x: [effect(x), effect(x)], axis_env=[("i", 1)])(np.float32(1)))
+    graph = Dependences(jax.make_jaxpr(lambda x: [effect(x), effect(x)], axis_env=[("i", 1)])(np.float32(1)))
     assert graph.before[-1] and not any(graph.pure)
 
 
@@ -156,7 +156,7 @@ def test_fifty_thousand_equations():
             eqns.append(template.replace(invars=[value], outvars=[value := core.Var(start.aval)]))
         ends.append(value)
     debug_info = core.DebugInfo("test", "chains", None, None)
-    graph = DependenceGraph(core.ClosedJaxpr(core.Jaxpr([], [start], ends, eqns, debug_info=debug_info), []))
+    graph = Dependences(core.ClosedJaxpr(core.Jaxpr([], [start], ends, eqns, debug_info=debug_info), []))
     groups = partition(graph, [eqn.primitive is sin.primitive for eqn in eqns])
     assert groups == [[node, node + 25_000] for node in range(0, 25_000, 2)]
     assert len(graph.schedule(groups)) == 37_500

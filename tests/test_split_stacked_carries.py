@@ -63,7 +63,7 @@ def scanned(layers):
 
 
 def carries(loop):
-    return [ir.shape(loop.invars[i]) for i in ir.carries(loop) if ir.size(loop.invars[i]) >= np.prod(CACHE)]
+    return [ir.shape(carry.start) for carry in ir.Loop(loop).carries if ir.size(carry.start) >= np.prod(CACHE)]
 
 
 @pytest.mark.parametrize("name", SPELLINGS)

@@ -143,7 +143,8 @@ def test_closed_over_flax_keys_move_on():
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
     def draws(decorate):
-        with nnx.var_defaults(hijax=True):
+        # From JAX 0.11, only a ref can be written under jit.
+        with nnx.var_defaults(hijax=True, ref=jax.__version_info__ >= (0, 11)):
             rngs = nnx.Rngs(0)
         draw = decorate(lambda: jax.random.bits(rngs()))
         return [int(draw()) for _ in range(3)]

@@ -26,7 +26,10 @@ def loops(jaxpr):
 def carried(jaxpr, size=SIZE):
     """The shapes of the large carries."""
     return {
-        ir.shape(loop.invars[i]) for loop in loops(jaxpr) for i in ir.carries(loop) if ir.size(loop.invars[i]) >= size
+        ir.shape(carry.start)
+        for loop in loops(jaxpr)
+        for carry in ir.Loop(loop).carries
+        if ir.size(carry.start) >= size
     }
 
 

@@ -1,4 +1,4 @@
-"""The dependence graph: what must come before what. Every pass that moves code uses it."""
+"""What must come before what, by data, effects and refs."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from jaxpasses import ir
 from jaxpasses.analysis import effects, memo
 
 
-class DependenceGraph:
+class Dependences:
     """Data and order edges between the equations of one jaxpr. A node is an equation's index.
 
     Attributes:
-        producer: The node that defines each variable. Inputs have none.
-        users: The nodes that read each variable, each once, in source order.
+        node_of: The node that defines each variable. Inputs have none.
+        readers: The nodes that read each variable, each once, in source order.
         results: The variables that the jaxpr returns.
         before, after: For each node, its direct predecessors and successors by any edge.
         pure: For each node, whether it may be moved, repeated or skipped.
@@ -24,8 +24,8 @@ class DependenceGraph:
 
     def __init__(self, jaxpr: ir.Jaxpr, *, differentiable: bool = True) -> None:
         self.eqns: Sequence[ir.Eqn] = jaxpr.eqns
-        self.producer = {var: node for node, eqn in enumerate(self.eqns) for var in eqn.outvars}
-        self.users: dict[ir.Var, list[int]] = collections.defaultdict(list)
+        self.node_of = {var: node for node, eqn in enumerate(self.eqns) for var in eqn.outvars}
+        self.readers: dict[ir.Var, list[int]] = collections.defaultdict(list)
         self.results = set(ir.variables(jaxpr.outvars))
         self.before: list[set[int]] = [set() for _ in self.eqns]
         self.after: list[set[int]] = [set() for _ in self.eqns]
@@ -36,9 +36,9 @@ class DependenceGraph:
         for node, eqn in enumerate(self.eqns):
             earlier = self.before[node]
             for var in dict.fromkeys(ir.variables(eqn.invars)):
-                self.users[var].append(node)
-                if var in self.producer:
-                    earlier.add(self.producer[var])
+                self.readers[var].append(node)
+                if var in self.node_of:
+                    earlier.add(self.node_of[var])
             self.pure.append(effects.is_pure(eqn, differentiable=differentiable))
             if not self.pure[node]:
                 earlier.update(refs.access(node, eqn))
@@ -49,15 +49,18 @@ class DependenceGraph:
                 self.after[other].add(node)
 
     @classmethod
-    def of(cls, jaxpr: ir.Jaxpr, *, differentiable: bool = True) -> DependenceGraph:
+    def of(cls, jaxpr: ir.Jaxpr, *, differentiable: bool = True) -> Dependences:
         return memo.recall(jaxpr, (cls, differentiable), lambda: cls(jaxpr, differentiable=differentiable))
 
+    def node(self, eqn: ir.Eqn) -> int:
+        return self.node_of[eqn.outvars[0]] if eqn.outvars else self.eqns.index(eqn)
+
     def definition(self, atom: ir.Atom) -> ir.Eqn | None:
-        node = self.producer.get(atom) if isinstance(atom, ir.Var) else None
+        node = self.node_of.get(atom) if isinstance(atom, ir.Var) else None
         return None if node is None else self.eqns[node]
 
     def producers(self, atoms: Iterable[ir.Atom]) -> list[int]:
-        return [self.producer[var] for var in ir.variables(atoms) if var in self.producer]
+        return [self.node_of[var] for var in ir.variables(atoms) if var in self.node_of]
 
     def ancestors(self, nodes: Iterable[int]) -> set[int]:
         """`nodes` and all that must come before them."""
@@ -74,7 +77,7 @@ class DependenceGraph:
             var
             for node in sorted(inside)
             for var in self.eqns[node].outvars
-            if var in self.results or not inside.issuperset(self.users[var])
+            if var in self.results or not inside.issuperset(self.readers[var])
         ]
 
     def between(self, nodes: Iterable[int]) -> set[int]:
@@ -102,6 +105,9 @@ class DependenceGraph:
         would form a cycle, one is broken up again into single nodes.
         """
         step_of: list[tuple[int, ...]] = [(node,) for node in range(len(self.eqns))]
+        groups = [group for group in groups if len(group) > 1]
+        if not groups:
+            return step_of
         for group in groups:
             step = tuple(sorted(group))
             for node in step:

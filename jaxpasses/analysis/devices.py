@@ -7,7 +7,6 @@ from typing import Any
 import jax
 
 from jaxpasses import ir
-from jaxpasses.context import Context
 
 
 def _mesh(eqn: ir.Eqn) -> jax.sharding.AbstractMesh:
@@ -16,10 +15,10 @@ def _mesh(eqn: ir.Eqn) -> jax.sharding.AbstractMesh:
     return next((ir.aval(v).sharding.mesh for v in eqn.outvars if mesh.empty and ir.is_array(v)), mesh)
 
 
-def is_partitioned(eqn: ir.Eqn, context: Context) -> bool:
+def is_partitioned(eqn: ir.Eqn, device_count: int) -> bool:
     """Whether XLA may split the operands of `eqn` between devices, in ways that a jaxpr does not show."""
     mesh = _mesh(eqn)
-    return is_partly_manual(eqn) if mesh.manual_axes else max(context.device_count, mesh.size) > 1
+    return is_partly_manual(eqn) if mesh.manual_axes else max(device_count, mesh.size) > 1
 
 
 def is_partly_manual(eqn: ir.Eqn) -> bool:

@@ -47,13 +47,17 @@ def has_undeclared_effect(eqn: ir.Eqn) -> bool:
     return bool(_traits(eqn) & _UNDECLARED)
 
 
+def holds_undeclared_effect(jaxpr: ir.Jaxpr) -> bool:
+    return bool(_traits_within(jaxpr.jaxpr) & _UNDECLARED)
+
+
 def first_lost(before: ir.Jaxpr, after: ir.Jaxpr) -> ir.Eqn | None:
     """An equation with such an effect that `before` has and `after` lacks."""
 
     def undeclared(jaxpr: ir.Jaxpr) -> list[ir.Eqn]:
         return [eqn for eqn in ir.walk(jaxpr) if eqn.primitive.name in _OBSERVABLE]
 
-    if not any(map(has_undeclared_effect, before.eqns)):
+    if not holds_undeclared_effect(before):
         return None
     old, new = undeclared(before), undeclared(after)
     kept = set(map(ir.source, new))

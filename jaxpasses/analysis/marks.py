@@ -19,9 +19,6 @@ class Mark(str):
     def is_on(self, eqn: ir.Eqn) -> bool:
         return any(name is self for name in ir.named_scopes(eqn))
 
-    def is_around(self, scope: ir.Scope) -> bool:
-        return any(name is self for name in scope.names)
-
 
 ALL_LANES = Mark("all_lanes")
 FLAGGED_LANES = Mark("flagged_lanes")

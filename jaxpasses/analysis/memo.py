@@ -18,7 +18,10 @@ _KNOWN: contextvars.ContextVar[Any] = contextvars.ContextVar("known", default=No
 @contextlib.contextmanager
 def remembering() -> Iterator[None]:
     """Analyses fill in lazily. They last for one pipeline, so that no other thread or program affects its result."""
-    token = _KNOWN.set(weakref.WeakKeyDictionary())
+    if _KNOWN.get() is not None:
+        yield
+        return
+    token = _KNOWN.set((weakref.WeakKeyDictionary(), {}))
     try:
         yield
     finally:
@@ -26,9 +29,20 @@ def remembering() -> Iterator[None]:
 
 
 def recall(jaxpr: ir.Jaxpr, key: Any, analyse: Callable[[], T]) -> T:
+    """An analysis of one jaxpr, which is dropped with it."""
     if (known := _KNOWN.get()) is None:
         return analyse()
-    analyses = known.setdefault(jaxpr, {})
+    analyses = known[0].setdefault(jaxpr.jaxpr, {})
+    key = key, *map(id, jaxpr.consts)
     if key not in analyses:
         analyses[key] = analyse()
     return analyses[key]
+
+
+def shared(kind: Callable[[], T]) -> T:
+    """One `kind()` for the whole pipeline."""
+    if (known := _KNOWN.get()) is None:
+        return kind()
+    if kind not in known[1]:
+        known[1][kind] = kind()
+    return known[1][kind]

@@ -8,15 +8,11 @@ from jaxpasses.ir.bodies import (
     bind_with_bodies,
     bind_with_leading,
     bodies,
-    carries,
     is_branch,
+    primitives_within,
     rewrite_bodies,
     rewrite_everywhere,
-    scan_counts,
-    scan_like,
-    scan_operands,
-    trip_count,
-    while_operands,
+    rewrite_nested,
 )
 from jaxpasses.ir.build import (
     Builder,
@@ -26,17 +22,21 @@ from jaxpasses.ir.build import (
     differentiated_as,
     evaluate,
     full_like,
+    identity,
     located_at,
     trace,
     trace_arrays,
+    trace_at,
     trace_tree,
-    with_derivative_of,
     with_weak_type,
     without_constants,
 )
 from jaxpasses.ir.check import check_same_type, check_well_formed
+from jaxpasses.ir.dead_code import drop_dead_code
 from jaxpasses.ir.deferred import absorb_deferred_calls, open_deferred_call, replace_deferred_calls
-from jaxpasses.ir.flatten import drop_dead_code, flatten, inline_calls, plain_body
+from jaxpasses.ir.flatten import flatten, inline_calls, plain_body
+from jaxpasses.ir.indexing import Indexing, slice_sizes, slices_of, update_position
+from jaxpasses.ir.loops import LOOPS, Carry, Loop, trip_count
 from jaxpasses.ir.private import argument_options
 from jaxpasses.ir.read import (
     Atom,
@@ -55,6 +55,7 @@ from jaxpasses.ir.read import (
     has_changing_type,
     has_dtype,
     has_static_shape,
+    inputs_read,
     is_array,
     is_dropped,
     is_index_cast,
@@ -64,6 +65,7 @@ from jaxpasses.ir.read import (
     named_scopes,
     nbytes,
     nested_jaxprs,
+    nodes_by_primitive,
     operation_key,
     per_jaxpr,
     same_type,

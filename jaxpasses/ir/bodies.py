@@ -11,6 +11,7 @@ import jax
 from jax.extend import core
 
 from jaxpasses.ir import build, read
+from jaxpasses.ir.loops import Loop, trip_count
 from jaxpasses.ir.read import Atom, Eqn, Jaxpr, Var
 
 # The parameters that hold a body. Other primitives' jaxprs (a scatter's combiner, a Pallas kernel)
@@ -48,10 +49,11 @@ class Body:
     @functools.cached_property
     def readers(self) -> dict[int, Var]:
         """By the position of each operand that is not carried, the input that gets it, or its slices or shards."""
-        carried = carries(self.parent)
+        loop = Loop.of(self.parent)
+        carried = {carry.position for carry in loop.carries} if loop else ()
         return {position: var for position, var in zip(self.sources, self.jaxpr.invars) if position not in carried}
 
-    @property
+    @functools.cached_property
     def fixed(self) -> dict[Var, Atom]:
         """The inputs that always equal an operand, with that operand."""
         pairs = ((var, self.parent.invars[position]) for position, var in self.readers.items())
@@ -65,67 +67,19 @@ class Scope:
     # In a loop's body, the inputs that are the same on every iteration; elsewhere None.
     invariant: frozenset[Var] | None = None
     branch_depth: int = 0
-    parent: str = ""
     # How often it runs for each run of the program, if every branch is taken.
     runs: int = 1
-    # The named scopes around it that are not plain strings, and so not the user's.
-    names: frozenset[str] = frozenset()
 
     def enter(self, body: Body) -> Scope:
         name = body.parent.primitive.name
         invariant = frozenset(body.fixed) if name in ("scan", "while") else None
         runs = self.runs * trip_count(body.parent)
-        names = self.names.union(name for name in read.named_scopes(body.parent) if type(name) is not str)
-        return Scope(invariant, self.branch_depth + (name == "cond"), name, runs, names)
-
-
-def trip_count(eqn: Eqn) -> int:
-    """How often an equation runs its body. For a while loop, a guess."""
-    if eqn.primitive.name == "scan":
-        return read.count([eqn.params["length"]])
-    return 8 if eqn.primitive.name == "while" else 1
+        return Scope(invariant, self.branch_depth + (name == "cond"), runs)
 
 
 def is_branch(eqn: Eqn) -> bool:
     """A cond or switch on a run-time value, as opposed to `lax.platform_dependent`."""
     return eqn.primitive.name == "cond" and "branches_platforms" not in eqn.params
-
-
-def scan_counts(eqn: Eqn) -> tuple[int, int]:
-    """A scan's numbers of constants and carries. Ranks tell them in every release."""
-    body = eqn.params["jaxpr"]
-
-    def unstacked(outer: Sequence[Atom], inner: Sequence[Atom]) -> int:
-        return sum(len(read.shape(a)) == len(read.shape(b)) for a, b in zip(outer, inner))
-
-    carries = unstacked(eqn.outvars, body.outvars)
-    return unstacked(eqn.invars, body.invars) - carries, carries
-
-
-def while_operands(eqn: Eqn, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
-    """Split a while's operands into the test's constants, the body's constants and the carries."""
-    test, body = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
-    return list(operands[:test]), list(operands[test : test + body]), list(operands[test + body :])
-
-
-def scan_operands(eqn: Eqn, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
-    """Split a scan's operands into constants, carries and stacked inputs."""
-    consts, carried = scan_counts(eqn)
-    return list(operands[:consts]), list(operands[consts : consts + carried]), list(operands[consts + carried :])
-
-
-def scan_like(eqn: Eqn, step: Callable[..., Any], start: Any, xs: Any) -> tuple[Any, Any]:
-    """A scan with the length, direction and unrolling of `eqn`."""
-    return jax.lax.scan(step, start, xs, **{key: eqn.params[key] for key in ("length", "reverse", "unroll")})
-
-
-def carries(eqn: Eqn) -> dict[int, int]:
-    """By the position of each operand that a loop carries, the position of the result that it becomes."""
-    name, positions = eqn.primitive.name, range(len(eqn.invars))
-    if name not in ("while", "scan"):
-        return {}
-    carried = while_operands(eqn, positions)[2] if name == "while" else scan_operands(eqn, positions)[1]
-    return {position: result for result, position in enumerate(carried)}
 
 
 def bodies(eqn: Eqn) -> list[Body]:
@@ -136,7 +90,7 @@ def bodies(eqn: Eqn) -> list[Body]:
     positions = list(range(len(eqn.invars)))
     sources = [positions[name == "cond" :]] * len(jaxprs)
     if name == "while":
-        test, body, carried = while_operands(eqn, positions)
+        test, body, carried, _ = Loop(eqn).split(positions)
         sources = [test + carried, body + carried]
     return [Body(eqn, index, _closed(jaxpr), source) for index, (jaxpr, source) in enumerate(zip(jaxprs, sources))]
 
@@ -152,9 +106,9 @@ def _closed(jaxpr: Any) -> Jaxpr:
 
 def rewrite_bodies(eqn: Eqn, rewrite: Callable[[Body], Jaxpr]) -> Eqn:
     """Replace each body of `eqn` with one of the same type. Returns `eqn` itself if none changes."""
-    old = bodies(eqn)
-    if not old:
+    if eqn.primitive.name not in _BODY_PARAMS:
         return eqn
+    old = bodies(eqn)
     new = _within(eqn, lambda: [rewrite(body) for body in old])
     if all(jaxpr is body.jaxpr for jaxpr, body in zip(new, old)):
         return eqn
@@ -174,7 +128,7 @@ def bind_with_leading(eqn: Eqn, leading: Sequence[Any], operands: Sequence[Any],
     if name == "optimized":
         return build.bind(eqn, [*leading, *operands], call_jaxpr=jaxprs[0])
     if name == "while":
-        test, body, carried = while_operands(eqn, operands)
+        test, body, carried, _ = Loop(eqn).split(operands)
         counts = {"cond_nconsts": count + len(test), "body_nconsts": count + len(body)}
         eqn, operands = eqn.replace(params=eqn.params | counts), [*test, *leading, *body, *carried]
     elif isinstance(eqn.params.get("prevent_cse"), tuple):
@@ -210,21 +164,52 @@ def _within(eqn: Eqn, work: Callable[[], list[Jaxpr]]) -> list[Jaxpr]:
     return results
 
 
-def rewrite_everywhere(jaxpr: Jaxpr, rewrite: Callable[[Jaxpr, Scope], Jaxpr]) -> Jaxpr:
+def rewrite_nested(jaxpr: Jaxpr, rewrite: Callable[[Body], Jaxpr]) -> Jaxpr:
+    """`rewrite_bodies` for each equation. Returns `jaxpr` itself if no body changes."""
+    changed = {}
+    for node in _nesting_nodes(jaxpr.jaxpr):
+        if (eqn := rewrite_bodies(jaxpr.eqns[node], rewrite)) is not jaxpr.eqns[node]:
+            changed[node] = eqn
+    if not changed:
+        return jaxpr
+    eqns = [changed.get(node, eqn) for node, eqn in enumerate(jaxpr.eqns)]
+    return core.ClosedJaxpr(jaxpr.jaxpr.replace(eqns=eqns), jaxpr.consts)
+
+
+def primitives_within(jaxpr: Jaxpr) -> frozenset[str]:
+    """The names of the primitives in a jaxpr and its bodies, at any depth."""
+    return _primitives_within(jaxpr.jaxpr)
+
+
+@read.per_jaxpr
+def _primitives_within(jaxpr: core.Jaxpr) -> frozenset[str]:
+    inner = (primitives_within(body.jaxpr) for node in _nesting_nodes(jaxpr) for body in bodies(jaxpr.eqns[node]))
+    return frozenset(read.nodes_by_primitive(jaxpr)).union(*inner)
+
+
+@read.per_jaxpr
+def _nesting_nodes(jaxpr: core.Jaxpr) -> list[int]:
+    nodes = read.nodes_by_primitive(jaxpr)
+    return sorted(node for name in nodes.keys() & _BODY_PARAMS.keys() for node in nodes[name])
+
+
+def rewrite_everywhere(
+    jaxpr: Jaxpr, rewrite: Callable[[Jaxpr], Jaxpr], *, only_with: frozenset[str] | None = None
+) -> Jaxpr:
     """Apply `rewrite` to `jaxpr`, then to the bodies of what it returns, and so on down.
 
-    A body with several callers is rewritten once and stays shared.
+    A body with several callers is rewritten once and stays shared. One that has none of the primitives
+    `only_with`, at any depth, is left alone.
     """
     done: dict[tuple[Any, ...], Jaxpr | None] = {}
 
-    def visit(jaxpr: Jaxpr, scope: Scope) -> Jaxpr:
-        key = jaxpr.jaxpr, tuple(map(id, jaxpr.consts)), scope
+    def visit(jaxpr: Jaxpr) -> Jaxpr:
+        if only_with and only_with.isdisjoint(primitives_within(jaxpr)):
+            return jaxpr
+        key = jaxpr.jaxpr, *map(id, jaxpr.consts)
         if key not in done:
-            new = rewrite(jaxpr, scope)
-            eqns = [rewrite_bodies(eqn, lambda body: visit(body.jaxpr, scope.enter(body))) for eqn in new.eqns]
-            if any(a is not b for a, b in zip(eqns, new.eqns)):
-                new = core.ClosedJaxpr(new.jaxpr.replace(eqns=eqns), new.consts)
+            new = rewrite_nested(rewrite(jaxpr), lambda body: visit(body.jaxpr))
             done[key] = None if new is jaxpr else new
         return done[key] or jaxpr
 
-    return visit(jaxpr, Scope())
+    return visit(jaxpr)

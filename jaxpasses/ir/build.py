@@ -52,7 +52,7 @@ def bind(eqn: Eqn, operands: Sequence[Any], **changed_params: Any) -> list[Any]:
 
 
 def evaluate(jaxpr: Jaxpr, operands: Sequence[Any]) -> list[Any]:
-    return list(core.jaxpr_as_fun(jaxpr)(*operands))
+    return list(jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *operands))
 
 
 @contextlib.contextmanager
@@ -69,6 +69,12 @@ def trace(fun: Callable[..., Sequence[Any]], avals: Sequence[Any], *, lower: boo
     flat = linear_util.wrap_init(fun, debug_info=names)
     jaxpr, _, consts = partial_eval.trace_to_jaxpr_dynamic(flat, avals, lower=lower)
     return core.ClosedJaxpr(jaxpr, consts)
+
+
+def trace_at(eqn: Eqn, fun: Callable[..., Sequence[Any]], inputs: Sequence[Atom], *, lower: bool = False) -> Jaxpr:
+    """Trace a function of `inputs` under the mesh and the settings that hold at `eqn`."""
+    with eqn.ctx.manager:
+        return trace(fun, [atom.aval for atom in inputs], lower=lower)
 
 
 def trace_tree(fun: Callable[..., Any], avals: Sequence[Any], *, lower: bool = True) -> tuple[Jaxpr, Any]:
@@ -111,43 +117,27 @@ def with_weak_type(value: Any, weak_type: bool) -> Any:
     return convert.bind(value, new_dtype=aval.dtype, weak_type=weak_type, sharding=None)
 
 
-def with_derivative_of(
-    original: Callable[[Values], list[Any]], fast: Callable[[Values], list[Any]]
-) -> Callable[[Values], list[Any]]:
-    """A function that runs as `fast` and is differentiated as `original`, which must equal it."""
-
-    def build(values: Values) -> list[Any]:
-        inputs = list(values)
-
-        @jax.custom_jvp
-        def run(*args: Any) -> list[Any]:
-            return [with_weak_type(result, False) for result in fast(Values(zip(inputs, args)))]
-
-        def derivative(primals: Any, tangents: Any) -> Any:
-            moving = [i for i, t in enumerate(tangents) if not isinstance(t, jax.custom_derivatives.SymbolicZero)]
-
-            def partly(*args: Any) -> list[Any]:
-                return original(Values([*zip(inputs, primals), *((inputs[i], x) for i, x in zip(moving, args))]))
-
-            return jax.jvp(partly, [primals[i] for i in moving], [tangents[i] for i in moving])
-
-        run.defjvp(derivative, symbolic_zeros=True)
-        return run(*values.values())
-
-    return build
-
-
 def differentiated_as(original: Jaxpr, fast: Jaxpr) -> Jaxpr:
-    """A program that runs as `fast` and is differentiated as `original`. Both must be pure."""
+    """A program that runs as `fast` and is differentiated as `original`, which must equal it. Both must be pure."""
 
-    def runner(jaxpr: Jaxpr) -> Callable[[Values], list[Any]]:
-        return lambda values: evaluate(jaxpr, values.read_all(original.invars))
-
+    @jax.custom_jvp
     def run(*args: Any) -> list[Any]:
-        results = with_derivative_of(runner(original), runner(fast))(Values(zip(original.invars, args)))
-        return [with_weak_type(result, aval.weak_type) for result, aval in zip(results, original.out_avals)]
+        return [with_weak_type(result, False) for result in evaluate(fast, args)]
 
-    return trace(run, original.in_avals)
+    def derivative(primals: Any, tangents: Any) -> Any:
+        moving = [i for i, t in enumerate(tangents) if not isinstance(t, jax.custom_derivatives.SymbolicZero)]
+
+        def partly(*args: Any) -> list[Any]:
+            moved = dict(zip(moving, args))
+            return evaluate(original, [moved.get(i, primal) for i, primal in enumerate(primals)])
+
+        return jax.jvp(partly, [primals[i] for i in moving], [tangents[i] for i in moving])
+
+    def typed(*args: Any) -> list[Any]:
+        return [with_weak_type(result, aval.weak_type) for result, aval in zip(run(*args), original.out_avals)]
+
+    run.defjvp(derivative, symbolic_zeros=True)
+    return trace(typed, original.in_avals)
 
 
 def assemble(
@@ -160,6 +150,13 @@ def assemble(
     debug_info = like.jaxpr.debug_info.with_unknown_names()
     jaxpr = core.Jaxpr(list(consts), invars, outvars, eqns, effects, debug_info, like.jaxpr.is_high)
     return core.ClosedJaxpr(jaxpr, list(consts.values()))
+
+
+def identity(like: Atom) -> Jaxpr:
+    """The program that returns its one argument."""
+    var = core.Var(like.aval)
+    names = core.DebugInfo("jaxpasses", "identity", None, None)
+    return core.ClosedJaxpr(core.Jaxpr([], [var], [var], [], debug_info=names), [])
 
 
 def constants(jaxpr: Jaxpr) -> dict[Var, Any]:
@@ -229,15 +226,10 @@ class Builder:
         """Replace `eqn` by the equations of `body`."""
         self.define(eqn.outvars, self._splice(body, operands, eqn, _called_from(eqn, scope)), eqn)
 
-    def emit(
-        self, outputs: Sequence[Var], inputs: Iterable[Atom], fun: Callable[[Values], Sequence[Any]], at: Eqn
-    ) -> None:
-        """Define `outputs` by tracing `fun`, which may read `inputs`. New code is attributed to `at`."""
-        free = list(dict.fromkeys(read.variables(inputs)))
-        self._bring_back(free)
-        with at.ctx.manager:
-            body = trace(lambda *args: fun(Values(zip(free, args))), [var.aval for var in free])
-        self.define(outputs, self._splice(body, free, at, _in_place_of(at)), at)
+    def emit(self, outputs: Sequence[Var], inputs: Sequence[Atom], code: Jaxpr, at: Eqn) -> None:
+        """Define `outputs` as what `code` makes of `inputs`. Its new equations are attributed to `at`."""
+        self._bring_back(inputs)
+        self.define(outputs, self._splice(code, inputs, at, _in_place_of(at)), at)
 
     def finish(self) -> Jaxpr:
         """The new jaxpr, or the original itself if nothing changed."""

@@ -7,12 +7,14 @@ from collections.abc import Callable
 
 import jax
 from jax.extend import core
-from jax.interpreters import partial_eval
 
 from jaxpasses.ir import read
-from jaxpasses.ir.bodies import Scope, bodies, rewrite_everywhere
+from jaxpasses.ir.bodies import CALLS, bodies, rewrite_everywhere
 from jaxpasses.ir.build import Builder, assemble, constants
+from jaxpasses.ir.dead_code import drop_dead_code
 from jaxpasses.ir.read import Eqn, Jaxpr
+
+_MAY_CALL = CALLS | {"custom_linear_solve", "optimized"}
 
 # Each pass asks again for the flat form, mostly of a program that the last one left alone.
 _FLAT: dict[bool, weakref.WeakSet[Jaxpr]] = {False: weakref.WeakSet(), True: weakref.WeakSet()}
@@ -42,6 +44,8 @@ def inline_calls(jaxpr: Jaxpr, body_of: Callable[[Eqn], Jaxpr | None]) -> Jaxpr:
     inlined: dict[Jaxpr, Jaxpr] = {}
 
     def inline(jaxpr: Jaxpr) -> Jaxpr:
+        if _MAY_CALL.isdisjoint(read.nodes_by_primitive(jaxpr.jaxpr)):
+            return jaxpr
         builder = Builder(jaxpr)
         for eqn in jaxpr.eqns:
             body = body_of(eqn)
@@ -54,7 +58,7 @@ def inline_calls(jaxpr: Jaxpr, body_of: Callable[[Eqn], Jaxpr | None]) -> Jaxpr:
             builder.inline(eqn, inlined[body], eqn.invars, scope)
         return builder.finish()
 
-    return rewrite_everywhere(jaxpr, lambda jaxpr, _: inline(jaxpr))
+    return rewrite_everywhere(jaxpr, inline, only_with=_MAY_CALL)
 
 
 def _fits(eqn: Eqn, body: Jaxpr) -> bool:
@@ -94,25 +98,3 @@ def _solver(eqn: Eqn) -> Jaxpr:
 
 def _is_annotated(eqn: Eqn) -> bool:
     return bool(eqn.ctx.xla_metadata or getattr(eqn.ctx, "compute_type", None))
-
-
-def drop_dead_code(jaxpr: Jaxpr) -> Jaxpr:
-    """Drop what jit itself would drop. Returns `jaxpr` itself if there is none."""
-
-    def drop(jaxpr: Jaxpr, scope: Scope) -> Jaxpr:
-        # JAX's own pass descends by itself, except into a while loop.
-        if scope.parent not in ("", "while"):
-            return jaxpr
-        live, _ = partial_eval.dce_jaxpr(jaxpr.jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
-        if _weight(live) == _weight(jaxpr.jaxpr):
-            return jaxpr
-        return core.ClosedJaxpr(live.replace(effects=jaxpr.effects), jaxpr.consts)
-
-    return rewrite_everywhere(jaxpr, drop)
-
-
-@read.per_jaxpr
-def _weight(jaxpr: core.Jaxpr) -> int:
-    return sum(
-        1 + len(eqn.invars) + len(eqn.outvars) + sum(map(_weight, read.nested_jaxprs(eqn))) for eqn in jaxpr.eqns
-    )

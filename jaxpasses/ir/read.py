@@ -131,8 +131,8 @@ def _placement(value: Any) -> Hashable:
     return tuple(spec.partitions), spec.unreduced, spec.reduced, value.manual_axis_type, value.memory_space
 
 
-def variables(atoms: Iterable[Atom]) -> Iterator[Var]:
-    return iter([atom for atom in atoms if isinstance(atom, Var)])
+def variables(atoms: Iterable[Atom]) -> list[Var]:
+    return [atom for atom in atoms if isinstance(atom, Var)]
 
 
 def free_variables(eqns: Sequence[Eqn], extra: Iterable[Atom] = ()) -> list[Var]:
@@ -140,6 +140,22 @@ def free_variables(eqns: Sequence[Eqn], extra: Iterable[Atom] = ()) -> list[Var]
     defined = {var for eqn in eqns for var in eqn.outvars}
     read = [*(atom for eqn in eqns for atom in eqn.invars), *extra]
     return list(dict.fromkeys(var for var in variables(read) if var not in defined))
+
+
+@per_jaxpr
+def inputs_read(jaxpr: Any) -> list[bool]:
+    """For each input of a jaxpr, whether anything reads it."""
+    found = set(free_variables(jaxpr.eqns, jaxpr.outvars))
+    return [var in found for var in jaxpr.invars]
+
+
+@per_jaxpr
+def nodes_by_primitive(jaxpr: Any) -> dict[str, list[int]]:
+    """The places of each primitive's equations, at the top level."""
+    nodes: dict[str, list[int]] = {}
+    for node, eqn in enumerate(jaxpr.eqns):
+        nodes.setdefault(eqn.primitive.name, []).append(node)
+    return nodes
 
 
 def nested_jaxprs(eqn: Eqn) -> Iterator[Any]:
@@ -171,7 +187,7 @@ def constant_values(jaxpr: Any) -> Iterator[Any]:
 
 def code_size(eqn: Eqn) -> int:
     """The number of equations that this one stands for."""
-    return 1 + sum(map(_code_size, nested_jaxprs(eqn)))
+    return 1 + sum(map(_code_size, nested_jaxprs(eqn))) if eqn.params else 1
 
 
 @per_jaxpr

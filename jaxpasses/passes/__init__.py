@@ -1,17 +1,17 @@
 """The built-in passes. Each is a callable `(jaxpr, context) -> jaxpr`."""
 
-from jaxpasses.passes.compact_lanes import CompactLanes
-from jaxpasses.passes.fold_transposes import FoldTransposes
-from jaxpasses.passes.functionalize_conds import FunctionalizeConds
-from jaxpasses.passes.merge_conds import MergeConds
-from jaxpasses.passes.narrow_selects import NarrowSelects
-from jaxpasses.passes.outline_subgraphs import OutlineSubgraphs
-from jaxpasses.passes.prune_switches import PruneSwitches
-from jaxpasses.passes.share_operands import ShareOperands
+from jaxpasses.passes.attention.window_attention import WindowAttention
+from jaxpasses.passes.branches.functionalize_conds import FunctionalizeConds
+from jaxpasses.passes.branches.merge_conds import MergeConds
+from jaxpasses.passes.branches.prune_switches import PruneSwitches
+from jaxpasses.passes.lanes.compact_lanes import CompactLanes
+from jaxpasses.passes.lanes.narrow_selects import NarrowSelects
+from jaxpasses.passes.lanes.share_operands import ShareOperands
+from jaxpasses.passes.layout.fold_transposes import FoldTransposes
+from jaxpasses.passes.layout.transpose_kv_cache import TransposeKVCache
+from jaxpasses.passes.loops.split_stacked_carries import SplitStackedCarries
+from jaxpasses.passes.outlining.outline_subgraphs import OutlineSubgraphs
 from jaxpasses.passes.simplify import Simplify
-from jaxpasses.passes.split_stacked_carries import SplitStackedCarries
-from jaxpasses.passes.transpose_kv_cache import TransposeKVCache
-from jaxpasses.passes.window_attention import WindowAttention
 
 DEFAULT = (
     Simplify(),
@@ -21,10 +21,10 @@ DEFAULT = (
     MergeConds(),
     SplitStackedCarries(),
     FoldTransposes(),
+    TransposeKVCache(),
     WindowAttention(),
     CompactLanes(),
     NarrowSelects(),
-    TransposeKVCache(),
 )
 
 __all__ = [

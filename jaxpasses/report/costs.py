@@ -6,8 +6,7 @@ import collections
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jaxpasses import ir
-from jaxpasses.analysis import cost
+from jaxpasses import ir, targets
 from jaxpasses.analysis.marks import FLAGGED_LANES
 
 
@@ -29,7 +28,7 @@ def rows(before: ir.Jaxpr, after: ir.Jaxpr, platform: str, most_lines: int) -> t
     sides = [ir.flatten(jaxpr, differentiable=False) for jaxpr in (before, after)]
 
     def grouped(group_of: Callable[[str], str]) -> dict[str, Row]:
-        old, new = (_spans(side, cost.machine(platform), group_of, "unknown", False) for side in sides)
+        old, new = (_spans(side, targets.for_platform(platform), group_of, "unknown", False) for side in sides)
         return {label: Row(label, old.get(label, Span()), new.get(label, Span())) for label in old | new}
 
     def dearest(row: Row) -> float:
@@ -43,7 +42,7 @@ def rows(before: ir.Jaxpr, after: ir.Jaxpr, platform: str, most_lines: int) -> t
 
 
 def _spans(
-    jaxpr: ir.Jaxpr, machine: cost.Machine, group_of: Callable[[str], str], caller: str, is_chunk: bool
+    jaxpr: ir.Jaxpr, target: targets.Target, group_of: Callable[[str], str], caller: str, is_chunk: bool
 ) -> dict[str, Span]:
     spans: dict[str, Span] = collections.defaultdict(Span)
 
@@ -53,8 +52,8 @@ def _spans(
     for eqn in jaxpr.eqns:
         source = caller if (own := ir.source(eqn)) == "unknown" else own
         in_chunk = is_chunk or FLAGGED_LANES.is_on(eqn)
-        inner = [_spans(body.jaxpr, machine, group_of, source, in_chunk) for body in ir.bodies(eqn)]
-        seconds = machine.overhead(eqn) if inner else machine.seconds(eqn)
+        inner = [_spans(body.jaxpr, target, group_of, source, in_chunk) for body in ir.bodies(eqn)]
+        seconds = target.overhead(eqn) if inner else target.seconds(eqn)
         # A loop over flagged lanes may find none, and is not taken where running all lanes would be faster.
         fewest, trips = (0, 1) if in_chunk and eqn.primitive.name == "while" else [ir.trip_count(eqn)] * 2
         add(group_of(source), seconds * fewest, seconds * trips)

@@ -12,13 +12,13 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jaxpasses import ir
-from jaxpasses.analysis.cost import format_seconds
 from jaxpasses.context import Context, Remark
 from jaxpasses.passes import Simplify
 from jaxpasses.report import costs, text
 from jaxpasses.report.diff import Line, diff
 from jaxpasses.report.findings import Compiled, Findings
 from jaxpasses.report.markup import Content, Markup, folded, tag
+from jaxpasses.targets import format_seconds
 
 _OPEN_REMARKS = 5
 _COST_ROWS = 10

@@ -149,18 +149,19 @@ def _custom_derivative(eqn: ir.Eqn, sizes: Sizes, operands: list[Any]) -> list[A
 
 
 def _scan(eqn: ir.Eqn, sizes: Sizes, operands: list[Any]) -> list[Any]:
-    consts, start, xs = ir.scan_operands(eqn, operands)
+    loop = ir.Loop(eqn)
+    _, consts, start, xs = loop.split(operands)
 
     def step(carry: list[Any], x: list[Any]) -> tuple[list[Any], list[Any]]:
-        results = _run(eqn.params["jaxpr"], sizes, [*consts, *carry, *x])
+        results = _run(loop.body, sizes, [*consts, *carry, *x])
         return results[: len(start)], results[len(start) :]
 
-    if not is_dynamic(eqn.params["length"]):
-        carry, ys = ir.scan_like(eqn, step, start, xs)
+    if not is_dynamic(loop.length):
+        carry, ys = loop.rebuild(step, start, xs)
         return [*carry, *ys]
 
     # Over a dynamic axis it takes the true number of steps, so padding costs no time and has no effect.
-    length = sizes.true(eqn.params["length"])
+    length = sizes.true(loop.length)
 
     def true_step(i: Any, state: tuple[list[Any], list[Any]]) -> tuple[list[Any], list[Any]]:
         at = length - 1 - i if eqn.params["reverse"] else i

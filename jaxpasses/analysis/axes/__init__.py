@@ -2,20 +2,17 @@
 
 from jaxpasses.analysis.axes.moving import apply_moved, contract, moved_block
 from jaxpasses.analysis.axes.rules import SHAPE_PARAMS, has_rule, label
-from jaxpasses.analysis.axes.signature import Signature
-from jaxpasses.analysis.axes.slicing import Axes, Slicing, plan_slicing
+from jaxpasses.analysis.axes.signature import Labels, Signature
 from jaxpasses.analysis.axes.table import AxisTable
 
 __all__ = [
     "SHAPE_PARAMS",
-    "Axes",
     "AxisTable",
+    "Labels",
     "Signature",
-    "Slicing",
     "apply_moved",
     "contract",
     "has_rule",
     "label",
     "moved_block",
-    "plan_slicing",
 ]

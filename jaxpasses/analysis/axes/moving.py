@@ -107,55 +107,31 @@ def _dot(op: _Moved) -> tuple[Any, Order]:
     return contract(op.eqn, [op.stored(0), op.stored(1)], stored, _permuted(result, op.wanted)), op.wanted
 
 
-def _slices_order(order: Order, dropped: Sequence[int], window: Sequence[int], rank: int) -> list[int]:
+def _slices_order(order: Order, indexing: ir.Indexing, rank: int) -> list[int]:
     """The order of a gather's result or a scatter's updates, whose window follows the operand's order."""
-    place = dict(zip((axis for axis in sorted(order) if axis not in dropped), window))
-    moved = iter(place[axis] for axis in order if axis in place)
-    return [next(moved) if axis in window else axis for axis in range(rank)]
-
-
-def _renumbered(numbers: Any, order: Order, *, dropped: str, indexed: str, partners: str) -> Any:
-    batched = sorted(zip(map(order.index, numbers.operand_batching_dims), getattr(numbers, partners)))
-    return numbers._replace(
-        operand_batching_dims=tuple(own for own, _ in batched),
-        **{
-            partners: tuple(partner for _, partner in batched),
-            dropped: tuple(sorted(map(order.index, getattr(numbers, dropped)))),
-            indexed: tuple(map(order.index, getattr(numbers, indexed))),
-        },
-    )
+    spans = indexing.spans()
+    moved = iter(spans[axis] for axis in order if axis in spans)
+    return [next(moved) if axis in indexing.window else axis for axis in range(rank)]
 
 
 def _gather(op: _Moved) -> tuple[Any, Order]:
-    eqn, order, numbers = op.eqn, op.orders[0], op.eqn.params["dimension_numbers"]
-    moved = _renumbered(
-        numbers,
-        order,
-        dropped="collapsed_slice_dims",
-        indexed="start_index_map",
-        partners="start_indices_batching_dims",
-    )
-    sizes = _permuted(eqn.params["slice_sizes"], order)
+    eqn, order, indexing = op.eqn, op.orders[0], ir.Indexing.of(op.eqn)
     (result,) = ir.bind(
-        eqn, [op.stored(0), op.plain(1)], dimension_numbers=moved, slice_sizes=sizes, indices_are_sorted=False
+        eqn,
+        [op.stored(0), op.plain(1)],
+        dimension_numbers=indexing.renumbered(order.index).for_gather(),
+        slice_sizes=_permuted(eqn.params["slice_sizes"], order),
+        indices_are_sorted=False,
     )
-    dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
-    return result, _slices_order(order, dropped, numbers.offset_dims, result.ndim)
+    return result, _slices_order(order, indexing, result.ndim)
 
 
 def _scatter(op: _Moved) -> tuple[Any, Order]:
-    eqn, order, numbers = op.eqn, op.wanted, op.eqn.params["dimension_numbers"]
-    moved = _renumbered(
-        numbers,
-        order,
-        dropped="inserted_window_dims",
-        indexed="scatter_dims_to_operand_dims",
-        partners="scatter_indices_batching_dims",
-    )
-    dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
-    updates = op.fetch(2, _slices_order(order, dropped, numbers.update_window_dims, len(op.orders[2])))
+    order, indexing = op.wanted, ir.Indexing.of(op.eqn)
+    updates = op.fetch(2, _slices_order(order, indexing, len(op.orders[2])))
     operands = [op.fetch(0, order), op.plain(1), updates]
-    return ir.bind(eqn, operands, dimension_numbers=moved, indices_are_sorted=False)[0], order
+    numbers = indexing.renumbered(order.index).for_scatter()
+    return ir.bind(op.eqn, operands, dimension_numbers=numbers, indices_are_sorted=False)[0], order
 
 
 _RULES: dict[str, Callable[[_Moved], tuple[Any, Order] | None]] = {

@@ -85,17 +85,17 @@ class NestedAxes:
 
     def _connect(self, body: ir.Body, inputs: list[list[Hashable]], outputs: list[list[Hashable]]) -> None:
         eqn, operands, results = self._eqn, self._operands, self._results
-        pairs = [*zip(operands[len(operands) - len(inputs) :], inputs), *zip(results, outputs)]
-        if eqn.primitive.name == "while":
-            test_consts, body_consts, carries = ir.while_operands(eqn, operands)
-            pairs = [*zip((body_consts if body.index else test_consts) + carries, inputs), *zip(carries, results)]
-            # Under vmap the test gives a flag per lane, and the lanes lead every carry.
-            pairs += zip(results, outputs if body.index else outputs * len(results))
-        elif eqn.primitive.name == "scan":
-            _, carries, stacked = ir.scan_operands(eqn, operands)
+        pairs = [(operands[position], dimensions) for position, dimensions in zip(body.sources, inputs)]
+        if body.gives_results:
+            pairs += zip(results, outputs)
+        else:  # Under vmap the test gives a flag for each lane, and the lanes lead every carry.
+            pairs += [(dimensions[: len(outputs[0])], outputs[0]) for dimensions in results]
+        if loop := ir.Loop.of(eqn):
+            _, _, carries, stacked = loop.split(operands)
+            pairs += zip(carries, results)
+            # A scan steps along the first axis of what is stacked, which its body lacks.
             self._mixers.update({dimensions[0]: eqn for dimensions in (*stacked, *results[len(carries) :])})
             pairs = [(outer[len(outer) - len(inner) :], inner) for outer, inner in pairs]
-            pairs += zip(carries, results)
         for outer, inner in pairs:
             self._tie(outer, inner)
 

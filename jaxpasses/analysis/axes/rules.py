@@ -156,15 +156,13 @@ def _window(eqn: ir.Eqn, window_dimensions: Sequence[int], padding: Any, **_: An
     return _aligned(eqn, wide.union(*(_changed_sizes(atom, eqn.outvars[0]) for atom in eqn.invars)))
 
 
-def _indexed(
-    operand: ir.Atom, slices: ir.Atom, window: Sequence[int], dropped: Sequence[int], batched: Any
-) -> tuple[Labels, Labels, Labels]:
+def _indexed(eqn: ir.Eqn) -> tuple[Labels, Labels, Labels]:
     """The labels of the operand, the indices and the slices of a gather or a scatter."""
+    indexing, operand, slices = ir.Indexing.of(eqn), eqn.invars[0], ir.slices_of(eqn)
     names: list[int | None] = list(range(_rank(slices)))
-    index_labels = [axis for axis in range(_rank(slices)) if axis not in window]
-    tied = {axis: index_labels[index_axis] for axis, index_axis in zip(*batched)}
-    kept = [axis for axis in range(_rank(operand)) if axis not in dropped and axis not in tied]
-    for axis, name in zip(kept, window):
+    index_labels = [axis for axis in range(_rank(slices)) if axis not in indexing.window]
+    tied = {axis: index_labels[partner] for axis, partner in zip(indexing.batched, indexing.partners)}
+    for axis, name in indexing.spans().items():
         if ir.shape(operand)[axis] == ir.shape(slices)[name]:
             tied[axis] = name
         else:
@@ -172,20 +170,14 @@ def _indexed(
     return tuple(tied.get(axis) for axis in range(_rank(operand))), (*index_labels, None), tuple(names)
 
 
-def _gather(eqn: ir.Eqn, dimension_numbers: Any, **_: Any) -> Labelling:
-    numbers = dimension_numbers
-    batched = numbers.operand_batching_dims, numbers.start_indices_batching_dims
-    operand, indices, result = _indexed(
-        eqn.invars[0], eqn.outvars[0], numbers.offset_dims, numbers.collapsed_slice_dims, batched
-    )
+def _gather(eqn: ir.Eqn, **_: Any) -> Labelling:
+    operand, indices, result = _indexed(eqn)
     return [operand, indices], [result]
 
 
-def _scatter(eqn: ir.Eqn, dimension_numbers: Any, **_: Any) -> Labelling:
-    numbers = dimension_numbers
-    batched = numbers.operand_batching_dims, numbers.scatter_indices_batching_dims
-    labels = _indexed(eqn.invars[0], eqn.invars[2], numbers.update_window_dims, numbers.inserted_window_dims, batched)
-    return list(labels), [labels[0]]
+def _scatter(eqn: ir.Eqn, **_: Any) -> Labelling:
+    operand, indices, updates = _indexed(eqn)
+    return [operand, indices, updates], [operand]
 
 
 def _common_prefix(eqn: ir.Eqn, **_: Any) -> Labelling:

@@ -6,10 +6,8 @@ from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
-from jax import lax
-
 from jaxpasses import ir
-from jaxpasses.analysis import effects
+from jaxpasses.analysis import effects, parts
 from jaxpasses.analysis.axes import rules
 from jaxpasses.analysis.axes.nested import NestedAxes
 from jaxpasses.analysis.axes.signature import Labels, Signature, common_blocks
@@ -90,5 +88,4 @@ def _scaled(shape: Sequence[int], labels: Labels, scales: Scales) -> tuple[int, 
 
 def _fit(value: Any, atom: ir.Atom, labels: Labels, scales: Scales) -> Any:
     """Cut down a broadcast, which keeps its size because its users may not agree on one."""
-    shape = _scaled(ir.shape(atom), labels, scales)
-    return value if shape == getattr(value, "shape", ()) else lax.slice(value, [0] * len(shape), shape)
+    return parts.corner(value, _scaled(ir.shape(atom), labels, scales))

@@ -74,16 +74,17 @@ def without_unit_axes(name: str, params: dict[str, Any], shapes: Sequence[Shape]
         summed, batched = params["dimension_numbers"]
         return sizes, tuple(sorted(pairs(*summed))), pairs(*batched)
     if name == "gather" or name in families.SCATTERS:
-        window, dropped, indexed, batched, partners = params["dimension_numbers"]
-        spans = zip(places(2, window), places(0, [a for a in range(len(shapes[0])) if a not in (*dropped, *batched)]))
-        return sizes, tuple(span for span in spans if span[0] is not None), places(0, indexed), pairs(batched, partners)
+        indexing = ir.Indexing(*params["dimension_numbers"])
+        spans = zip(places(2, indexing.window), places(0, list(indexing.spans())))
+        wide_spans = tuple(span for span in spans if span[0] is not None)
+        return sizes, wide_spans, places(0, indexing.indexed), pairs(indexing.batched, indexing.partners)
     return None
 
 
 def counted_trips(eqn: ir.Eqn, operands: Sequence[Any]) -> int | None:
     """The number of trips of a while loop that counts by one between known bounds."""
     test, body = (body.jaxpr for body in ir.bodies(eqn))
-    test_consts, body_consts, carries = ir.while_operands(eqn, operands)
+    test_consts, body_consts, carries, _ = ir.Loop(eqn).split(operands)
     if [one.primitive.name for one in test.eqns] != ["lt"] or test.outvars[0] is not test.eqns[0].outvars[0]:
         return None
     counter, limit = test.eqns[0].invars

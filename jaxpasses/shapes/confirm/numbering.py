@@ -206,7 +206,8 @@ class _Program:
     def _loop(self, eqn: ir.Eqn, operands: list[Value]) -> list[Value]:
         """`fori_loop` is a scan up to a static size, and a while loop with one more carry up to a symbolic one."""
         *test, body = ir.bodies(eqn)
-        carried = {body.sources.index(position): result for position, result in ir.carries(eqn).items()}
+        loop = ir.Loop(eqn)
+        carried = {body.sources.index(carry.position): carry.number for carry in loop.carries}
         changing = [i for i, result in carried.items() if body.jaxpr.outvars[result] is not body.jaxpr.invars[i]]
         inputs, moving = [operands[position] for position in body.sources], []
         for i, var in enumerate(body.jaxpr.invars):
@@ -223,7 +224,7 @@ class _Program:
         elif (trips := forms.counted_trips(eqn, operands)) is not None:
             key = key, trips, False
         else:
-            consts = ir.while_operands(eqn, operands)[0]
+            consts = loop.split(operands).test_constants
             parts += self._body(test[0].jaxpr, [*consts, *(inputs[i] for i in carried)])
             key = key, self._shape(test[0].jaxpr.outvars[0])
         others = [var for i, var in enumerate(eqn.outvars) if i not in fixed]

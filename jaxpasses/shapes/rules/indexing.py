@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -67,13 +68,11 @@ def _true_indices(eqn: ir.Eqn, sizes: Sizes, indices: Any, indexed: Sequence[int
 
 
 def _gather(eqn: ir.Eqn, sizes: Sizes, operands: list[Any]) -> list[Any]:
-    (value, indices), numbers, window = operands, eqn.params["dimension_numbers"], eqn.params["slice_sizes"]
+    (value, indices), indexing, window = operands, ir.Indexing.of(eqn), eqn.params["slice_sizes"]
     dims = ir.shape(eqn.invars[0])
-    if any(is_dynamic(dims[axis]) or is_dynamic(window[axis]) for axis in numbers.start_index_map):
-        indices = _true_indices(eqn, sizes, indices, numbers.start_index_map, window)
-    sliced = [
-        dim if axis in numbers.operand_batching_dims else size for axis, (dim, size) in enumerate(zip(dims, window))
-    ]
+    if any(is_dynamic(dims[axis]) or is_dynamic(window[axis]) for axis in indexing.indexed):
+        indices = _true_indices(eqn, sizes, indices, indexing.indexed, window)
+    sliced = [dim if axis in indexing.batched else size for axis, (dim, size) in enumerate(zip(dims, window))]
     return ir.bind(
         eqn,
         [_with_room(value, dims, sliced, sizes), indices],
@@ -84,44 +83,46 @@ def _gather(eqn: ir.Eqn, sizes: Sizes, operands: list[Any]) -> list[Any]:
 
 
 def _scatter(eqn: ir.Eqn, sizes: Sizes, operands: list[Any]) -> list[Any]:
-    (value, indices, updates), numbers = operands, eqn.params["dimension_numbers"]
+    (value, indices, updates), indexing = operands, ir.Indexing.of(eqn)
     dims, index_dims, update_dims = map(ir.shape, eqn.invars)
-    batched, inserted = numbers.operand_batching_dims, numbers.inserted_window_dims
-    spans = dict(zip((a for a in range(len(dims)) if a not in (*batched, *inserted)), numbers.update_window_dims))
-    window = [update_dims[spans[a]] if a in spans else dim if a in batched else 1 for a, dim in enumerate(dims)]
+    spans = indexing.spans()
+    window = [dims[axis] if axis in indexing.batched else size for axis, size in enumerate(ir.slice_sizes(eqn))]
 
-    indices = _true_indices(eqn, sizes, indices, numbers.scatter_dims_to_operand_dims, window)
+    indices = _true_indices(eqn, sizes, indices, indexing.indexed, window)
     indices = sizes.mask(indices, index_dims, _NOWHERE)
     # The padding of such a window lies over true elements.
     for axis in [axis for axis in spans if is_dynamic(window[axis]) and window[axis] != dims[axis]]:
         if eqn.primitive.name == "scatter":
-            indices, numbers = _index_each(indices, numbers, axis, spans[axis], window[axis], sizes)
+            indices, indexing = _index_each(indices, indexing, axis, spans[axis], window[axis], sizes)
         else:
             updates = sizes.mask(updates, update_dims, identity(eqn.primitive.name, updates.dtype), [spans[axis]])
     return ir.bind(
         eqn,
         [_with_room(value, dims, window, sizes), indices, updates],
-        dimension_numbers=numbers,
+        dimension_numbers=indexing.for_scatter(),
         mode=_DROP,
         indices_are_sorted=False,
         unique_indices=False,
     )
 
 
-def _index_each(indices: Any, numbers: Any, axis: int, span: int, size: Dim, sizes: Sizes) -> tuple[Any, Any]:
+def _index_each(
+    indices: Any, indexing: ir.Indexing, axis: int, span: int, size: Dim, sizes: Sizes
+) -> tuple[Any, ir.Indexing]:
     """Give each position of a window an index of its own, so that the padded ones can be dropped."""
-    indexed, place = numbers.scatter_dims_to_operand_dims, span - numbers.update_window_dims.index(span)
+    indexed, place = indexing.indexed, span - indexing.window.index(span)
     if axis not in indexed:
         indexed = (*indexed, axis)
         indices = fit(_as_signed(indices), [*indices.shape[:-1], len(indexed)])
     shape = [*indices.shape[:place], sizes.padded(size), *indices.shape[place:]]
     starts, steps = lax.expand_dims(indices, [place]), positions(shape, place)
     moved = starts + jnp.where(positions(shape, len(shape) - 1) == indexed.index(axis), steps, 0)
-    return jnp.where((starts < 0) | (steps >= sizes.true(size)), _NOWHERE, moved), numbers._replace(
-        update_window_dims=tuple(other for other in numbers.update_window_dims if other != span),
-        inserted_window_dims=tuple(sorted((*numbers.inserted_window_dims, axis))),
-        scatter_dims_to_operand_dims=indexed,
-        scatter_indices_batching_dims=tuple(i + (i >= place) for i in numbers.scatter_indices_batching_dims),
+    return jnp.where((starts < 0) | (steps >= sizes.true(size)), _NOWHERE, moved), dataclasses.replace(
+        indexing,
+        window=tuple(other for other in indexing.window if other != span),
+        dropped=tuple(sorted((*indexing.dropped, axis))),
+        indexed=indexed,
+        partners=tuple(i + (i >= place) for i in indexing.partners),
     )
 
 

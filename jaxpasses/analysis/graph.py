@@ -1,0 +1,98 @@
+"""What a rule may ask about one body of the program."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from jaxpasses import ir
+from jaxpasses.analysis import memo, restriction, views, zeros
+from jaxpasses.analysis.axes import AxisTable
+from jaxpasses.analysis.dependence import Dependences
+from jaxpasses.analysis.parts import Axes
+from jaxpasses.analysis.predicates import Known, Range, Terms
+
+
+class Graph:
+    """Facts about one jaxpr, found when they are first asked for. They take in the loops and branches around it.
+
+    Rules of your own may use `constant`, `producer` and `users`. The rest serves the built-in passes.
+    """
+
+    def __init__(
+        self, jaxpr: ir.Jaxpr, *, differentiable: bool = True, outer: tuple[Graph, ir.Body] | None = None
+    ) -> None:
+        self.jaxpr = jaxpr
+        self.eqns: Sequence[ir.Eqn] = jaxpr.eqns
+        self.differentiable = differentiable
+        self.outer = outer
+        self.scope: ir.Scope = outer[0].scope.enter(outer[1]) if outer else ir.Scope()
+        self.has_looked_outside = False
+
+    def constant(self, atom: ir.Atom) -> float | None:
+        """The number that every element of `atom` holds, or None if there is no such number or it is not known."""
+        return self.range(atom).value
+
+    def producer(self, atom: ir.Atom) -> ir.Eqn | None:
+        """The equation of this body that computes `atom`. An input or a literal has none."""
+        return self.order.definition(atom)
+
+    def users(self, var: ir.Var) -> list[ir.Eqn]:
+        """The equations of this body that read `var`, in their order."""
+        return [self.eqns[node] for node in self.order.readers[var]]
+
+    def range(self, atom: ir.Atom) -> Range:
+        return self.terms.range_of(atom)
+
+    def view(self, atom: ir.Atom, through: views.Step) -> views.View:
+        """The earliest value that holds the data of `atom`, looking back through the steps named."""
+        return views.view(self, atom, through)
+
+    def zero_where(self, atom: ir.Atom) -> Sequence[zeros.Zero]:
+        """The masks that make `atom` zero wherever they are off."""
+        return self._zeros.get(atom, ()) if isinstance(atom, ir.Var) else ()
+
+    def restrict(
+        self, wanted: Sequence[tuple[ir.Atom, Axes]], counts: Sequence[int], **limits: Any
+    ) -> restriction.Restriction:
+        """How to compute only a part of some values. `restriction.restrict` has the details."""
+        return restriction.restrict(self, wanted, counts, **limits)
+
+    def enter(self, body: ir.Body) -> Graph:
+        return Graph(body.jaxpr, differentiable=self.differentiable, outer=(self, body))
+
+    def replaced_by(self, jaxpr: ir.Jaxpr) -> Graph:
+        """The graph of a rewritten form of this body, which has the same inputs."""
+        return self if jaxpr is self.jaxpr else Graph(jaxpr, differentiable=self.differentiable, outer=self.outer)
+
+    @functools.cached_property
+    def order(self) -> Dependences:
+        return Dependences.of(self.jaxpr, differentiable=self.differentiable)
+
+    @functools.cached_property
+    def constants(self) -> set[ir.Var]:
+        """The values that depend on no input of this body."""
+        nodes = self.order.loop_invariant(self.jaxpr.constvars)
+        return {var for node in nodes for var in self.eqns[node].outvars}.union(self.jaxpr.constvars)
+
+    @functools.cached_property
+    def axes(self) -> AxisTable:
+        return memo.shared(AxisTable)
+
+    @functools.cached_property
+    def known_inputs(self) -> tuple[Known, ...]:
+        self.has_looked_outside = True
+        if self.outer is None:
+            return ()
+        graph, body = self.outer
+        return graph.terms.known_inputs(body)
+
+    @functools.cached_property
+    def terms(self) -> Terms:
+        return Terms.of(self.jaxpr, self.known_inputs)
+
+    @functools.cached_property
+    def _zeros(self) -> dict[ir.Var, list[zeros.Zero]]:
+        key = zeros.Zero, self.differentiable, self.known_inputs
+        return memo.recall(self.jaxpr, key, lambda: zeros.find_zeros(self))

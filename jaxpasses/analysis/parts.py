@@ -1,0 +1,77 @@
+"""Parts of an array along some of its axes, and the code that cuts them out and puts them back.
+
+An axis has `count` positions. A longer dimension, as after a reshape, holds that many blocks.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxpasses import ir
+
+# Where each of the cut axes lies in a value. None if the value does not have it.
+Axes = tuple[int | None, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """`size` consecutive positions of one axis. `start` may be traced, and is in range."""
+
+    start: Any
+    size: int
+
+    def take(self, value: Any, axis: int, count: int) -> Any:
+        if self.size == count:
+            return value
+        block = value.shape[axis] // count
+        start, size = self.start * block, self.size * block
+        if isinstance(start, int):
+            return lax.slice_in_dim(value, start, start + size, axis=axis)
+        return lax.dynamic_slice_in_dim(value, start, size, axis, allow_negative_indices=False)
+
+    def put(self, whole: Any, axis: int, part: Any) -> Any:
+        return lax.dynamic_update_slice_in_dim(whole, part, self.start, axis)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """Positions that are picked by index: for each of the axes, a vector of indices that are in range."""
+
+    indices: Sequence[Any]
+
+    @property
+    def size(self) -> int:
+        return len(self.indices[0])
+
+    def take(self, value: Any, axes: Axes, counts: Sequence[int]) -> Any:
+        """Stack the block that belongs to each row. The blocks keep all axes of `value`."""
+        sizes, starts = list(value.shape), {}
+        for axis, count, index in zip(axes, counts, self.indices):
+            if axis is not None:
+                sizes[axis] //= count
+                starts[axis] = index * sizes[axis]
+        indexing = ir.Indexing(window=tuple(range(1, value.ndim + 1)), dropped=(), indexed=tuple(starts))
+        indices = jnp.stack(list(starts.values()), 1)
+        return lax.gather(value, indices, indexing.for_gather(), sizes, mode="promise_in_bounds")
+
+    def put(self, whole: Any, axes: Sequence[int], rows: Any) -> Any:
+        """Write `rows`, which have their number as the first axis and lack `axes`."""
+        indexing = ir.Indexing(window=tuple(range(1, rows.ndim)), dropped=tuple(sorted(axes)), indexed=tuple(axes))
+        indices = jnp.stack(self.indices, 1)
+        return lax.scatter(whole, indices, rows, indexing.for_scatter(), mode="promise_in_bounds")
+
+
+def corner(value: Any, shape: Sequence[int]) -> Any:
+    """The first positions along every axis. It stands for any part of a value that repeats itself."""
+    return value if tuple(shape) == getattr(value, "shape", ()) else lax.slice(value, [0] * len(shape), shape)
+
+
+def spread(flags: Any, shape: Sequence[int], axes: Sequence[int]) -> Any:
+    """Broadcast `flags` so that its dimensions lie at `axes`."""
+    order = sorted(range(len(axes)), key=axes.__getitem__)
+    return lax.broadcast_in_dim(lax.transpose(flags, order), shape, sorted(axes))

@@ -1,0 +1,143 @@
+"""Find masked softmax attention: a softmax, and the sums over its weights."""
+
+from __future__ import annotations
+
+import dataclasses
+import heapq
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+
+from jaxpasses import ir
+from jaxpasses.analysis import zeros
+from jaxpasses.analysis.graph import Graph
+from jaxpasses.analysis.views import Step
+from jaxpasses.passes.attention.masks import Hiding, find_hiding, hiding_case, is_flat
+
+
+@dataclasses.dataclass(frozen=True)
+class Attention:
+    """A softmax and the sums over its weights, none of which needs the hidden positions.
+
+    Attributes:
+        peak: Each row's largest score.
+        labels: For each node that runs along the positions, their label.
+        nodes: Those nodes, and the ones between them.
+        weights: The values that are zero at hidden positions, with the axis of the positions.
+        obstacle: An equation that needs the hidden positions after all, if there is one.
+    """
+
+    exp: ir.Eqn
+    length: int
+    hiding: Hiding
+    peak: ir.Var
+    labels: dict[int, int]
+    nodes: Sequence[int]
+    weights: dict[ir.Var, int]
+    obstacle: ir.Eqn | None
+
+
+def match_attention(exp: ir.Eqn, graph: Graph) -> Attention | None:
+    """The attention whose softmax is `exp(scores - max(scores))`, if this `exp` is one."""
+    shift = graph.producer(exp.invars[0])
+    if shift is None or shift.primitive.name != "sub":
+        return None
+    if not ir.has_dtype(exp.invars[0], jnp.floating) or not ir.has_static_shape(exp.invars[0]):
+        return None
+    scores, peak = shift.invars
+    maximum = _maximum_behind(peak, graph)
+    if maximum is None or not isinstance(peak, ir.Var) or not _is_maximum_of(maximum, scores, graph):
+        return None
+    (axis,) = maximum.params["axes"]
+    if ir.shape(scores) != ir.shape(shift.outvars[0]) or not is_flat(peak, axis, graph):
+        return None
+    hiding = find_hiding(scores, axis, graph)
+    if not hiding.masks:
+        return None
+
+    labels, weights = _follow_weights(exp, axis, graph)
+    if not any(graph.eqns[node].primitive.name == "dot_general" for node in labels):
+        return None
+    labels |= {graph.order.node(eqn): axis for eqn in (maximum, shift, exp)}
+    between = graph.order.between(labels)
+    obstacle = _obstacle(shift, labels, weights, between, graph)
+    nodes = sorted(between.union(labels))
+    return Attention(exp, ir.shape(scores)[axis], hiding, peak, labels, nodes, weights, obstacle)
+
+
+def _maximum_behind(peak: ir.Atom, graph: Graph) -> ir.Eqn | None:
+    """A softmax may bound its maximum by a constant, or replace one that is not finite."""
+    while eqn := graph.producer(graph.view(peak, Step.REARRANGE | Step.COPY | Step.CAST).source):
+        name = eqn.primitive.name
+        if name == "reduce_max":
+            return eqn if len(eqn.params["axes"]) == 1 else None
+        operands = eqn.invars[1:] if name == "select_n" else eqn.invars
+        varying = [atom for atom in operands if graph.constant(atom) is None]
+        if len(varying) != 1 or name not in ("max", "select_n", "pvary"):
+            return None
+        (peak,) = varying
+    return None
+
+
+def _is_maximum_of(maximum: ir.Eqn, scores: ir.Atom, graph: Graph) -> bool:
+    (operand,) = maximum.invars
+    if not isinstance(scores, ir.Var) or ir.shape(operand) != ir.shape(scores):
+        return False
+    if graph.terms[operand] is graph.terms[scores]:
+        return True
+    # With `where=`, the maximum is taken of the same scores, selected once more.
+    outer, inner = graph.producer(operand), graph.producer(scores)
+    if not (outer and inner and outer.primitive.name == inner.primitive.name == "select_n"):
+        return False
+    case = hiding_case(outer, graph)
+    if case is None or hiding_case(inner, graph) != case:
+        return False
+    same_mask = graph.terms[inner.invars[0]] is graph.terms[outer.invars[0]]
+    same_fill = graph.constant(inner.invars[1 + case]) == graph.constant(outer.invars[1 + case])
+    return same_mask and same_fill and outer.invars[2 - case] in (scores, inner.invars[2 - case])
+
+
+def _follow_weights(exp: ir.Eqn, axis: int, graph: Graph) -> tuple[dict[int, int], dict[ir.Var, int]]:
+    """Walk on from the softmax through whatever keeps a hidden weight zero, up to the sums over the positions."""
+    labels: dict[int, int] = {}
+    weights = {exp.outvars[0]: axis}
+    pending = sorted(graph.order.readers[exp.outvars[0]])
+    while pending:
+        node = heapq.heappop(pending)
+        eqn = graph.eqns[node]
+        if node in labels or (passage := _passage(eqn, weights, graph)) is None:
+            continue
+        (labels[node],), (along,) = passage.labels, passage.results
+        if along:
+            weights[eqn.outvars[0]] = along[0]
+            for user in graph.order.readers[eqn.outvars[0]]:
+                heapq.heappush(pending, user)
+    return labels, weights
+
+
+def _passage(eqn: ir.Eqn, weights: dict[ir.Var, int], graph: Graph) -> zeros.Passage | None:
+    """How the zeros pass, if hidden positions add nothing to the result of `eqn` or are zero in it."""
+    if len(eqn.outvars) != 1 or ir.bodies(eqn):
+        return None
+    operands = [(weights[atom],) if isinstance(atom, ir.Var) and atom in weights else None for atom in eqn.invars]
+    # The windowed code tests each divisor, which it can do for one that all positions share.
+    passage = zeros.pass_through(eqn, operands, graph, trusts_divisors=True)
+    if passage is None or (eqn.primitive.name == "div" and not is_flat(eqn.invars[1], passage.labels[0], graph)):
+        return None
+    # A product that keeps the positions belongs to a backward pass.
+    is_kept = passage.results[0] is not None and eqn.primitive.name != "dot_general"
+    return passage if is_kept or passage.is_summed else None
+
+
+def _obstacle(
+    shift: ir.Eqn, labels: dict[int, int], weights: dict[ir.Var, int], between: set[int], graph: Graph
+) -> ir.Eqn | None:
+    (shifted,) = shift.outvars
+    windowed = {*weights, shifted}
+    blocking = [node for node in graph.order.readers[shifted] if node not in labels]
+    for node in between:
+        if not graph.order.pure[node] or not windowed.isdisjoint(ir.variables(graph.eqns[node].invars)):
+            blocking.append(node)
+    if blocking:
+        return graph.eqns[min(blocking)]
+    return shift if shifted in graph.order.results else None

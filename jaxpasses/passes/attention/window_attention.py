@@ -1,0 +1,124 @@
+"""Read only the part of a cache that the mask leaves visible.
+
+    softmax(where(mask, q @ k.T, -inf)) @ v   ->   the same on k[a : a + n] and v[a : a + n]
+
+`a` and the choice among a few static lengths `n` come from the mask at run time. Legal when the other
+positions weigh exactly zero. That is checked at run time too, on each row's largest score, and otherwise
+the original runs. A NaN in the part that is not read no longer spreads, so `strict` turns this off.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxpasses import ir
+from jaxpasses.analysis import effects, families
+from jaxpasses.analysis.graph import Graph
+from jaxpasses.analysis.marks import ATTENTION_WINDOW
+from jaxpasses.analysis.restriction import Restriction
+from jaxpasses.context import Context
+from jaxpasses.passes.attention.softmax import Attention, match_attention
+from jaxpasses.passes.attention.windowed import Windowed
+from jaxpasses.rewriting import Hazard, Note, Pass, Proposal, Refusal, Rewrite, Rule, Site
+from jaxpasses.rewriting.wording import memory_note, named
+from jaxpasses.targets import Target
+from jaxpasses.targets import attention as prices
+
+
+@dataclasses.dataclass(frozen=True)
+class WindowAttention(Pass):
+    """Switch between a few static lengths of the cache, on a bound computed from the mask.
+
+    Attributes:
+        windows: The lengths. By default there are up to five, and a cost model decides where they pay.
+    """
+
+    windows: Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
+        if self.windows is not None:
+            lengths = np.ravel(self.windows)
+            if not lengths.size or lengths.dtype.kind not in "iu" or lengths.min() < 1:
+                raise ValueError(f"WindowAttention: windows must be positive whole numbers, not {self.windows!r}")
+            object.__setattr__(self, "windows", tuple(np.unique(lengths).tolist()))
+
+    def _rules(self, target: Target) -> Sequence[Rule]:
+        min_gain = prices.MIN_GAIN if self.windows is None else 0
+        return [Rule.for_each({"exp"}, self._propose, min_gain=min_gain, avoids=[ATTENTION_WINDOW])]
+
+    def _rewrite(self, jaxpr: ir.Jaxpr, context: Context) -> tuple[ir.Jaxpr, list[Note]]:
+        # In newer releases of JAX a softmax is a call with a derivative rule, which must be kept if it may be needed.
+        keeps_rules = context.differentiable and "custom_jvp_call" in ir.primitives_within(jaxpr)
+        if not keeps_rules or not all(map(effects.is_pure, jaxpr.eqns)):
+            return super()._rewrite(jaxpr, context)
+        flat = ir.flatten(jaxpr, differentiable=False)
+        fast, notes = super()._rewrite(flat, dataclasses.replace(context, differentiable=False))
+        return jaxpr if fast is flat else ir.differentiated_as(jaxpr, ir.drop_dead_code(fast)), notes
+
+    def _propose(self, exp: ir.Eqn, site: Site) -> Proposal:
+        graph = site.graph
+        attention = match_attention(exp, graph)
+        if attention is None or not site.fixed.isdisjoint(attention.nodes):
+            return None
+        operands = _restrict_operands(attention, site)
+        eqns = [*operands.partial_eqns(), *(graph.eqns[node] for node in attention.labels)]
+        price = functools.partial(prices.windowing, eqns)
+        if self.windows is not None:
+            windows = [window for window in self.windows if window < attention.length]
+        elif prices.has_few_queries(exp.outvars[0], eqns) and _masks_vary(attention, graph):
+            windows = prices.windows(attention.length, eqns, site.code_allowance(price(site.target).saving))
+        else:
+            windows = []
+        if not windows:
+            return None
+        if attention.obstacle:
+            reason = f"reads all {attention.length} positions: {named(attention.obstacle)} needs the masked ones"
+            return Refusal(reason) if site.pays(price(site.target)) else None
+
+        windowed = Windowed(attention, operands, windows)
+        return Rewrite.replaying(
+            windowed.build,
+            windowed.inputs(),
+            _describe(attention, operands, windows),
+            replaces=attention.nodes,
+            outputs=windowed.outputs,
+            price=price,
+            hazards=Hazard.DROPS_NAN | Hazard.INDEXES | Hazard.BRANCHES,
+            growth=len(windows) * len(eqns),
+        )
+
+
+def _restrict_operands(attention: Attention, site: Site) -> Restriction:
+    """Cut the window out as early as possible: before any view, and before work that nothing else uses."""
+    graph, inside = site.graph, set(attention.nodes)
+    wanted = []
+    for node, label in attention.labels.items():
+        for atom, labels in zip(graph.eqns[node].invars, graph.axes[graph.eqns[node]].operands):
+            if label in labels and isinstance(atom, ir.Var) and graph.order.node_of.get(atom) not in inside:
+                wanted.append((atom, (labels.index(label),)))
+
+    def may_repeat(node: int, is_private: bool) -> bool:
+        name = graph.eqns[node].primitive.name
+        # Before `pvary` a value is the same on all devices, and a part cut at a per-device position is not.
+        if node in inside or not graph.order.pure[node] or name == "pvary":
+            return False
+        if name in families.VIEWS or name in families.CHEAP_ELEMENTWISE:
+            return True
+        return is_private and node not in site.fixed and (name in families.ELEMENTWISE or name == "dot_general")
+
+    return graph.restrict(wanted, [attention.length], readers=inside, may_repeat=may_repeat)
+
+
+def _masks_vary(attention: Attention, graph: Graph) -> bool:
+    """A constant mask hides the same on every call."""
+    return any(mask.operand not in graph.constants for mask in attention.hiding.masks)
+
+
+def _describe(attention: Attention, operands: Restriction, windows: Sequence[int]) -> str:
+    lengths = ", ".join(map(str, windows))
+    copied = sum(ir.nbytes(var) for var, _ in operands.taken) * max(windows) / attention.length
+    return f"reads only {lengths} of {attention.length} positions when the mask allows{memory_note(copied)}"

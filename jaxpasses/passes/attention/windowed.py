@@ -1,0 +1,144 @@
+"""The code that `WindowAttention` puts in the place of an attention."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxpasses import ir
+from jaxpasses.analysis.graph import Graph
+from jaxpasses.analysis.marks import ATTENTION_WINDOW
+from jaxpasses.analysis.parts import Window
+from jaxpasses.analysis.restriction import Restriction
+from jaxpasses.analysis.views import Step, View
+from jaxpasses.passes.attention.masks import Mask, masking_bias
+from jaxpasses.passes.attention.softmax import Attention
+
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+@dataclasses.dataclass(frozen=True)
+class Windowed:
+    """`operands` computes what the attention reads along its positions."""
+
+    attention: Attention
+    operands: Restriction
+    windows: Sequence[int]
+
+    @property
+    def _graph(self) -> Graph:
+        return self.operands.graph
+
+    @functools.cached_property
+    def outputs(self) -> list[ir.Var]:
+        return self._graph.order.escaping(self.attention.nodes)
+
+    @functools.cached_property
+    def _masks(self) -> list[tuple[Mask, View]]:
+        return [(mask, self._graph.view(mask.operand, Step.SPREAD)) for mask in self.attention.hiding.masks]
+
+    def inputs(self) -> list[ir.Var]:
+        read = [*self.operands.inputs(), *(view.source for _, view in self._masks)]
+        read += [addend.operand for addend in self.attention.hiding.addends]
+        return ir.free_variables([self._graph.eqns[node] for node in self.attention.nodes], read)
+
+    @ATTENTION_WINDOW.scope()
+    def build(self, values: ir.Values) -> list[Any]:
+        length = self.attention.length
+        first, span = self._visible_span(values)
+
+        def windowed(size: int) -> tuple[Any, list[Any]]:
+            inner = self._attend(values, Window(lax.min(first, np.int32(length - size)), size))
+            return self._is_exact(inner), inner.read_all(self.outputs)
+
+        def too_long() -> tuple[Any, list[Any]]:
+            peak = ir.full_like(self.attention.peak, 0)
+            return (peak > 0).all(), [ir.full_like(var, 0) for var in self.outputs]
+
+        def whole() -> list[Any]:
+            return self._attend(values, Window(0, length)).read_all(self.outputs)
+
+        if self.attention.hiding.addends:
+            span = jnp.where(self._stays_hidden(values), span, length)
+        index = sum((span > size).astype(jnp.int32) for size in self.windows)
+        exact, results = lax.switch(index, [*(functools.partial(windowed, size) for size in self.windows), too_long])
+        return lax.cond(exact, lambda: results, whole)
+
+    def _is_exact(self, values: ir.Values) -> Any:
+        """Whether the positions outside the window would have weighed exactly zero, and not 0 / 0."""
+        peak = lax.convert_element_type(values[self.attention.peak], jnp.float32)
+        floor = np.float32(max(self.attention.hiding.floor, -_LARGEST))
+        is_high, is_finite = lax.gt(peak, floor), lax.is_finite(peak)
+        exact = _all(lax.bitwise_and(is_high, is_finite))
+        for eqn in (self._graph.eqns[node] for node in self.attention.labels):
+            if eqn.primitive.name == "div":
+                divisor = values.read(eqn.invars[1])
+                exact = lax.bitwise_and(exact, _all(lax.gt(lax.abs(divisor), np.zeros((), divisor.dtype))))
+        return exact
+
+    def _stays_hidden(self, values: ir.Values) -> Any:
+        """Whether what is added after a mask is too small to lift a hidden score. A NaN is not."""
+        hiding, lift = self.attention.hiding, jnp.float32(0)
+        for addend in hiding.addends:
+            lift += jnp.max(addend.factor * jnp.asarray(values.read(addend.operand), jnp.float32), initial=0)
+        return lift < min(-hiding.floor / 2, _LARGEST)
+
+    def _visible_span(self, values: ir.Values) -> tuple[Any, Any]:
+        """The first position that any row sees, and how many there are up to the last."""
+        length = self.attention.length
+        seen, every_row_sees = jnp.ones(length, bool), jnp.array(True)
+        for mask, view in self._masks:
+            if mask.axis in view.axes:
+                visible = _visible(mask, view, jnp.reshape(values.read(view.source), view.shape))
+                rows = jnp.moveaxis(visible, view.axes.index(mask.axis), -1).reshape(-1, length)
+                seen, every_row_sees = seen & rows.any(0), every_row_sees & rows.any(1).all()
+        positions = lax.iota(jnp.int32, length)
+        first, last = jnp.where(seen, positions, length).min(), jnp.where(seen, positions, -1).max()
+        # A row that sees nothing spreads its weight over every position.
+        return first, jnp.where(every_row_sees & (first <= last), last + 1 - first, length)
+
+    def _attend(self, outer: ir.Values, window: Window) -> ir.Values:
+        """Run the attention on a window, and pad its weights back to all positions."""
+        attention, values = self.attention, outer.fork()
+        parts = dict(zip(self.operands.wanted, self.operands.on_window(outer, window)))
+
+        def on_window(atom: ir.Atom, axis: int) -> Any:
+            if isinstance(atom, ir.Var) and (atom, (axis,)) in parts:
+                return parts[atom, (axis,)]
+            value = values.read(atom)
+            is_cut = value.shape[axis] != ir.shape(atom)[axis]
+            return value if is_cut else window.take(value, axis, attention.length)
+
+        def rule(eqn: ir.Eqn) -> list[Any] | None:
+            label = attention.labels.get(self._graph.order.node(eqn))
+            if label is None:
+                return None
+            operands = [
+                on_window(atom, labels.index(label)) if label in labels else values.read(atom)
+                for atom, labels in zip(eqn.invars, self._graph.axes[eqn].operands)
+            ]
+            return self._graph.axes.resize(eqn, operands, {label: Fraction(window.size, attention.length)})
+
+        values.replay([self._graph.eqns[node] for node in attention.nodes], rule)
+        for var in self.outputs:
+            if var in attention.weights and window.size < attention.length:
+                values[var] = window.put(ir.full_like(var, 0), attention.weights[var], values[var])
+        return values
+
+
+def _all(flags: Any) -> Any:
+    return lax.reduce_and(flags, tuple(range(flags.ndim)))
+
+
+def _visible(mask: Mask, view: View, source: Any) -> Any:
+    if mask.hidden_when is not None:
+        return (source > 0) ^ (view.negated != mask.hidden_when)
+    bias = (1 - source if view.negated else source).astype(ir.dtype(mask.operand))
+    return ~(mask.sign * bias <= masking_bias(bias.dtype))

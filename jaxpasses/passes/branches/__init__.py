@@ -1,0 +1,1 @@
+"""Rewrites of conds, and of selects on a scalar."""

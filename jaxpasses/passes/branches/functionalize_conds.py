@@ -1,0 +1,105 @@
+"""Turn selects on a scalar into a real branch, so that only the chosen arm runs.
+
+    where(p, f(x), x), (1 - p) * g(y)   ->   cond(p, lambda: (f(x), 0), lambda: (x, g(y)))
+
+Legal for the pure work that only one arm uses: effects and collectives stay where they are. A product
+with a flag, or with a value that a select has zeroed, counts as a select. That may hide a NaN, so
+`strict` leaves float products alone.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+
+from jaxpasses import ir
+from jaxpasses.analysis.choices import choices_by_predicate
+from jaxpasses.analysis.marks import ATTENTION_WINDOW
+from jaxpasses.analysis.regions import Plan, Region, plan_regions
+from jaxpasses.rewriting import Pass, Refusal, Rewrite, Rule, Site, branching
+from jaxpasses.rewriting.wording import named, plural
+from jaxpasses.targets import Target, branches, compiling
+
+
+@dataclasses.dataclass(frozen=True)
+class FunctionalizeConds(Pass):
+    """Turn selects and gates on a scalar predicate into `lax.cond` or `lax.switch`.
+
+    Attributes:
+        min_gain: The work that can be skipped must take this many times what the branch costs.
+            0 converts every select that has work to skip.
+    """
+
+    min_gain: float = 4.0
+
+    def __post_init__(self) -> None:
+        self._require_at_least(0, "min_gain")
+
+    def _rules(self, target: Target) -> Sequence[Rule]:
+        return [Rule({"select_n", "mul"}, _propose, self.min_gain, nests=True, avoids=[ATTENTION_WINDOW])]
+
+
+def _propose(site: Site) -> Iterator[Rewrite | Refusal]:
+    plan_for = functools.partial(plan_regions, site.graph, fixed=site.fixed, max_copies=compiling.MOST_COPIES)
+
+    def pays(plan: Plan) -> bool:
+        return site.pays(branches.new_branch(plan, site.target))
+
+    hopeless: set[int] = set()
+    for group in choices_by_predicate(site.graph, strict=site.strict):
+        selects = [choice for choice in group if choice.kind != "cond" and choice.node not in site.fixed]
+        if all(choice.node in hopeless for choice in selects):
+            continue
+        for whole in plan_for(selects):
+            if pays(whole):
+                yield _branch(whole, site)
+                continue
+            # Cheap selects on large arrays can cost more inside a branch than the others gain.
+            productive = branches.productive_choices(whole, site.target)
+            parts = list(filter(pays, plan_for(productive))) if len(productive) < len(whole.choices) else []
+            yield from (_branch(part, site) for part in parts)
+            if not parts:
+                yield _held_back(whole, site) or _branch(whole, site)
+                # No select inside these arms can skip more than the arms hold, so none need be planned.
+                if not site.pays(branches.of_whole_arms(whole, site.target)):
+                    hopeless.update(whole.skippable)
+
+
+def _branch(plan: Plan, site: Site) -> Rewrite:
+    price = functools.partial(branches.new_branch, plan)
+    return branching.into_branches(plan, _describe(plan, site), plan.choices[0].eqn, price=price)
+
+
+def _held_back(plan: Plan, site: Site) -> Refusal | None:
+    """Says so if a branch would pay, but for work that has to run anyway."""
+    for region in plan.regions:
+        for node in region.held_back:
+            gain = branches.if_released(node, plan, site.target)
+            if site.pays(gain) and gain.is_notable:
+                return Refusal(f"the arm runs anyway: {_why_held(node, region)}", at=plan.choices[0].eqn)
+    return None
+
+
+def _why_held(node: int, region: Region) -> str:
+    graph, eqn = region.graph, region.graph.eqns[node]
+    if not graph.order.pure[node]:
+        return f"{named(eqn)} has an effect"
+    outside = [user for var in eqn.outvars for user in graph.order.readers[var] if user not in region.cases]
+    if not outside:
+        return f"its value from {ir.short_source(eqn)} is also a result"
+    return f"{named(graph.eqns[outside[0]])} also uses its value"
+
+
+def _describe(plan: Plan, site: Site) -> str:
+    savings = branches.savings(plan, site.target)
+    best = savings.index(max(savings))
+    if len(savings) == 2:
+        kind, when = "cond", "true" if plan.choices[0].arms[best] else "false"
+    else:
+        kind, when = "switch", f"it is {best}"
+    result = f"a {kind}" if len(plan.regions) == 1 else f"{len(plan.regions)} branches"
+    return (
+        f"{plural(len(plan.choices), 'select')} on one predicate became {result};"
+        f" skips {site.share_of_body(savings[best]):.0%} of the surrounding work when {when}"
+    )

@@ -1,0 +1,166 @@
+"""Run an arm of a per-lane select only on the lanes that take it.
+
+    where(p[:, None], f(x), y)   ->   y.at[i].set(f(x[i])), for a chunk `i` of the flagged lanes at a time
+
+Legal for the pure work that only this arm uses and in which lanes stay apart. Work that mixes lanes runs
+on all of them, and is skipped only when none is flagged. When many are, the arm runs as it was written.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+
+from jaxpasses import ir
+from jaxpasses.analysis import axes
+from jaxpasses.analysis.marks import ATTENTION_WINDOW, FLAGGED_LANES
+from jaxpasses.analysis.regions import Region, independent_regions
+from jaxpasses.analysis.restriction import Restriction
+from jaxpasses.analysis.views import View
+from jaxpasses.passes.lanes.compaction import Arm, Compaction
+from jaxpasses.passes.lanes.flags import choices_by_flags
+from jaxpasses.rewriting import Hazard, Note, Pass, Rewrite, Rule, Site
+from jaxpasses.rewriting.wording import memory_note, plural
+from jaxpasses.targets import Gain, Target, lanes
+from jaxpasses.targets.lanes import ChunkCosts, Tier
+
+
+@dataclasses.dataclass(frozen=True)
+class CompactLanes(Pass):
+    """Gather the lanes that take a dear arm, run it on them in chunks, and scatter the results back.
+
+    Attributes:
+        chunk: How many lanes run at a time. The default depends on the arm.
+        max_share: The largest share of flagged lanes that is still compacted. The default depends on the arm.
+        min_gain: The arm must take this many times what it costs to count the flags and branch.
+            0 takes every arm.
+    """
+
+    chunk: int | None = None
+    max_share: float | None = None
+    min_gain: float = 8.0
+
+    def __post_init__(self) -> None:
+        self._require_at_least(0, "min_gain")
+        if self.max_share is not None:
+            self._require_at_least(0, "max_share")
+        if self.chunk is not None:
+            self._require_at_least(1, "chunk", whole=True)
+
+    def _rules(self, target: Target) -> Sequence[Rule]:
+        return [Rule({"select_n", "mul"}, self._propose, self.min_gain, avoids=[FLAGGED_LANES, ATTENTION_WINDOW])]
+
+    def _propose(self, site: Site) -> Iterator[Rewrite]:
+        graph = site.graph
+        if graph.scope.branch_depth >= lanes.DEEPEST or not self._is_fair_share(
+            site.target.body_time(graph.jaxpr), site
+        ):
+            return
+        groups, views = choices_by_flags(site.matches, graph, strict=site.strict)
+        for group in groups:
+            # Most lanes pass a fixed pattern, such as a triangle.
+            if self.min_gain and group[0].selector in graph.constants:
+                continue
+            choices = [choice for choice in group if choice.node not in site.fixed]
+            for region in independent_regions(graph, choices, site.fixed):
+                flags = [views[choice.node] for choice in region.choices]
+                if site.fixed.isdisjoint(region.nodes) and (arms := self._arms(region, flags, site)):
+                    yield _rewrite(Compaction(region, flags, arms), site)
+
+    def _is_fair_share(self, seconds: float, site: Site) -> bool:
+        return not self.min_gain or site.share_of_program(seconds) >= lanes.LEAST_SHARE
+
+    def _arms(self, region: Region, flags: Sequence[View], site: Site) -> list[Arm]:
+        """The cases that are worth a branch."""
+        arms = [arm for case in range(region.case_count) if (arm := self._arm(region, case, flags, site))]
+        if not self.min_gain:
+            return arms
+        if len(arms) == region.case_count == 2:
+            # One of the two always has half the lanes, so only one gains in any call.
+            cheaper, dearer = sorted(arms, key=lambda arm: arm.time)
+            if cheaper.growth + dearer.growth > site.code_allowance(cheaper.time):
+                return [dearer]
+        return [arm for arm in arms if arm.growth <= site.code_allowance(arm.time)] or arms
+
+    def _arm(self, region: Region, case: int, flags: Sequence[View], site: Site) -> Arm | None:
+        graph, nodes, shape = site.graph, region.arm(case), flags[0].shape
+        time = site.target.total(graph.eqns[node] for node in nodes)
+        if not self._is_fair_share(time * region.case_count / 2, site):
+            return None
+        if not site.pays(Gain(time, lanes.overhead(region, math.prod(shape), site.target))):
+            return None
+
+        wanted = [(atom, view.axes) for choice, view in zip(region.choices, flags) for atom in choice.needs[case]]
+        varying = ir.varying_axes(region.choices[0].selector)
+        work = graph.restrict(wanted, shape, owned=set(nodes), may_take=lambda atom: ir.varying_axes(atom) >= varying)
+        results = [choice.eqn.outvars[0] for choice in region.choices]
+        tiers = self._tiers(ChunkCosts.estimate(work, results, site.target), region.case_count) if work.partial else []
+        # A mask with a flag for each element is seldom all false, so skipping alone is not worth a branch there.
+        is_mask = len(shape) > 1 and all(ir.size(result) == math.prod(shape) for result in results)
+        return Arm(case, time, work, tiers) if tiers or not is_mask else None
+
+    def _tiers(self, costs: ChunkCosts, cases: int) -> list[Tier]:
+        if self.chunk is None and self.max_share is None:
+            return costs.tiers(cases)
+        chunk = min(self.chunk or costs.best_chunk(), costs.lanes)
+        most = costs.most_lanes(chunk) if self.max_share is None else int(min(self.max_share, 1) * costs.lanes)
+        return [Tier(chunk, most)] if most else []
+
+
+def _rewrite(compaction: Compaction, site: Site) -> Rewrite:
+    region, arms = compaction.region, compaction.arms
+    hazards = Hazard.INDEXES | Hazard.BRANCHES | Hazard.NO_DERIVATIVE
+    if any(choice.drops_nan for choice in region.choices):
+        hazards |= Hazard.DROPS_NAN
+
+    def price(target: Target) -> Gain:
+        skipped = target.total(region.graph.eqns[node] for arm in arms for node in region.arm(arm.case))
+        return Gain(skipped, lanes.overhead(region, compaction.lanes, target))
+
+    return Rewrite.replaying(
+        compaction.build,
+        compaction.inputs(),
+        at=region.choices[0].eqn,
+        replaces=region.nodes,
+        outputs=compaction.outputs,
+        price=price,
+        hazards=hazards,
+        growth=sum(arm.growth for arm in arms),
+        notes=[note for arm in arms for note in _describe(arm, compaction, site)],
+    )
+
+
+def _describe(arm: Arm, compaction: Compaction, site: Site) -> Iterator[Note]:
+    eqn, count = compaction.region.choices[0].eqn, compaction.lanes
+    partial, whole = site.target.total(arm.work.partial_eqns()), site.target.total(arm.work.whole_eqns())
+    if arm.tiers:
+        chunks = " or ".join(str(tier.chunk) for tier in arm.tiers)
+        outcome = (
+            f"{site.share_of_body(partial):.0%} of the surrounding work runs only on flagged lanes,"
+            f" {chunks} at a time, when up to {arm.tiers[-1].most} are flagged"
+        )
+    else:
+        outcome = f"skips {site.share_of_body(partial + whole):.0%} of the surrounding work when none is set"
+    # A branch holds its results beside the values that it replaces.
+    memory = memory_note(sum(map(ir.nbytes, compaction.outputs)))
+    yield Note(eqn, f"{plural(len(compaction.outputs), 'select')} on {count} flags: {outcome}{memory}")
+
+    mixer = _worst_mixer(arm.work, site.target)
+    if mixer and whole > lanes.NOTABLE_WHOLE_SHARE * partial:
+        verb = "mixes" if axes.has_rule(mixer) or ir.bodies(mixer) else "may mix"
+        reason = f"{mixer.primitive.name} {verb} lanes here, so the arm runs on all {count} up to it"
+        yield Note(mixer, reason, applied=False)
+    elif not arm.tiers:
+        reason = f"gathering a lane costs as much as computing it, so the arm runs on all {count}"
+        yield Note(eqn, reason, applied=False)
+
+
+def _worst_mixer(work: Restriction, target: Target) -> ir.Eqn | None:
+    """The equation that makes the most work run on all lanes."""
+    graph = work.graph
+    longest_path: dict[int, float] = {}
+    for node in work.whole:
+        upstream = max((longest_path.get(other, 0.0) for other in graph.order.before[node]), default=0.0)
+        longest_path[node] = upstream + target.seconds(graph.eqns[node])
+    return work.mixers[max(work.mixers, key=longest_path.__getitem__)] if work.mixers else None

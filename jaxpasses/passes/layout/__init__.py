@@ -1,0 +1,1 @@
+"""Rewrites of the order in which axes are stored and read."""

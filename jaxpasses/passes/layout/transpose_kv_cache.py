@@ -1,0 +1,101 @@
+"""Store each KV cache in the order in which its products read it.
+
+    loop(cache[b, s, h, d]: write at s, dot over batch b, h)   ->   loop(cache[b, h, s, d])
+
+XLA otherwise transposes the whole cache for every token. Legal when every use of the cache inside a loop
+can take the new order. The allocation and the prefill follow too, and callers see the shapes they gave.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+from jaxpasses import ir
+from jaxpasses.analysis.families import WRITES
+from jaxpasses.analysis.marks import KV_CACHE
+from jaxpasses.passes.layout.caches import BufferGraph, Cache, Order
+from jaxpasses.passes.layout.storage import Storage
+from jaxpasses.rewriting import Note, Pass, Refusal, Rewrite, Rule, Site
+from jaxpasses.rewriting.wording import named
+from jaxpasses.targets import Target, layouts
+
+
+@dataclasses.dataclass(frozen=True)
+class TransposeKVCache(Pass):
+    """Keep each cache in the axis order that is fastest to read, without its axes of size 1.
+
+    Attributes:
+        order: The order to use on any platform: "bhsd", "bshd" or another arrangement of batch, heads,
+            sequence and head dimension. By default CPU uses "bhsd" and other platforms are left alone.
+    """
+
+    order: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.order is not None:
+            letters = "".join(filter(str.isalpha, str(self.order))).lower()
+            if sorted(letters) != sorted("bhsd"):
+                raise ValueError(f"TransposeKVCache: order must arrange the letters b, h, s and d, not {self.order!r}")
+            object.__setattr__(self, "order", letters)
+
+    def _rules(self, target: Target) -> Sequence[Rule]:
+        if self.order is None and not layouts.reorders_caches(target):
+            return []
+        # A cache is followed from the outermost loop's body into all that it holds.
+        return [Rule(ir.LOOPS, self._propose, enters=lambda eqn: ir.trip_count(eqn) <= 1)]
+
+    def _propose(self, site: Site) -> Iterator[Rewrite | Refusal]:
+        graph, loops = site.graph, site.matches
+        inside = set().union(*(ir.primitives_within(ir.Loop(eqn).body) for eqn in loops))
+        if "dot_general" not in inside or inside.isdisjoint(WRITES):
+            return
+        buffers = BufferGraph(graph)
+        plans: dict[Cache, dict[ir.Var, Order]] = {}
+        for cache in buffers.caches():
+            is_known = KV_CACHE.is_on(cache.write) or any(cache.var in orders for orders in plans.values())
+            if not is_known and (order := self._order(cache, site)):
+                plans[cache] = buffers.follow(cache.var, order)
+
+        # Only replaying the program shows which uses cannot take the new order.
+        nodes = range(len(graph.eqns))
+        inputs, outputs = ir.free_variables(graph.eqns), graph.order.escaping(nodes)
+        while plans:
+            storage = Storage(plans)
+            code = storage.trace(graph.jaxpr, inputs, outputs, loops[0])
+            if not storage.obstacles:
+                notes = [_describe(cache, orders[cache.var]) for cache, orders in plans.items()]
+                yield Rewrite(code, inputs, at=loops[0], replaces=nodes, outputs=outputs, notes=notes)
+                return
+            for cache, eqn in storage.obstacles.items():
+                yield Refusal(f"the cache keeps its order, because {named(eqn)} needs it that way", at=cache.write)
+                del plans[cache]
+
+    def _order(self, cache: Cache, site: Site) -> Order | None:
+        """How to store a cache, unless it is best left as it is."""
+        if not ir.has_static_shape(cache.var) or not ir.is_unsharded(cache.var):
+            return None
+        shape = ir.shape(cache.var)
+        present = tuple(range(len(shape)))
+        if self.order is not None:
+            order = _arranged(cache, self.order)
+            return order if order != present and cache.reads >= layouts.LEAST_READS_OF_A_GIVEN_ORDER else None
+        if cache.reads < layouts.LEAST_CACHE_READS or not site.pays(layouts.reordering(cache.var, site.target)):
+            return None
+        order = _arranged(cache, layouts.cache_order(feature_first=cache.feature < cache.sequence))
+        # XLA drops an axis of size 1 before a product, and then copies the cache to write it twice.
+        return order if order != present or 1 in shape else None
+
+
+def _arranged(cache: Cache, letters: str) -> Order:
+    others = [axis for axis in range(len(ir.shape(cache.var))) if axis not in (cache.sequence, cache.feature)]
+    has_heads = len(others) > 1 or any(axis > cache.sequence for axis in others)
+    batch, heads = (others[:-1], others[-1:]) if has_heads else (others, [])
+    axes = {"b": batch, "h": heads, "s": [cache.sequence], "d": [cache.feature]}
+    return tuple(axis for letter in letters for axis in axes[letter])
+
+
+def _describe(cache: Cache, order: Order) -> Note:
+    shape = list(ir.shape(cache.var))
+    stored = [shape[axis] for axis in order if shape[axis] != 1]
+    return Note(cache.write, f"the cache {shape} is stored as {stored} and read in place")

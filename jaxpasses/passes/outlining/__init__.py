@@ -1,0 +1,1 @@
+"""Grouping equations into calls."""

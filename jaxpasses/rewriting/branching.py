@@ -1,0 +1,105 @@
+"""Turn planned regions into `lax.cond` and `lax.switch`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxpasses import ir
+from jaxpasses.analysis.choices import Choice
+from jaxpasses.analysis.regions import Plan, Region, with_expansions
+from jaxpasses.rewriting.rewrite import Hazard, Rewrite
+
+
+def into_branches(plan: Plan, remark: str, at: ir.Eqn, **details: Any) -> Rewrite:
+    """The rewrite that puts one branch in the place of each region."""
+    first, *others = map(_into_branch, plan.regions)
+    hazards = Hazard.BRANCHES | Hazard.NESTS
+    if any(choice.drops_nan for choice in plan.choices):
+        hazards |= Hazard.DROPS_NAN
+    return dataclasses.replace(first, remark=remark, at=at, companions=others, hazards=hazards, **details)
+
+
+def _into_branch(region: Region) -> Rewrite:
+    graph, first = region.graph, region.choices[0]
+    nodes = with_expansions(graph, region.nodes)
+    inputs = [first.selector, *ir.free_variables([graph.eqns[node] for node in nodes])]
+    always = sorted([*region.shared, *(choice.node for choice in region.choices)])
+    outputs = [var for node in always for var in graph.eqns[node].outvars if not ir.is_dropped(var)]
+    outputs += region.residuals
+
+    def run_case(case: int, outer: ir.Values) -> list[Any]:
+        values = outer.fork()
+        _run_case(region, nodes, case, values)
+        return [values[var] if var in values else ir.full_like(var, 0) for var in outputs]
+
+    def branch(values: ir.Values) -> list[Any]:
+        cases = [functools.partial(run_case, case, values) for case in range(region.case_count)]
+        return switch_on(first, values, cases)
+
+    return Rewrite.replaying(branch, inputs, at=first.eqn, replaces=region.nodes, outputs=outputs)
+
+
+def _run_case(region: Region, nodes: Sequence[int], case: int, values: ir.Values) -> None:
+    """Replay what one case needs. Values that hold the predicate become constants."""
+    choices = {choice.eqn: choice for choice in region.choices}
+
+    def decided(var: ir.Var) -> Any:
+        value = region.choices[0].value_of(var, case)
+        return None if value is None else ir.full_like(var, value)
+
+    def rule(eqn: ir.Eqn) -> list[Any] | None:
+        if eqn in choices:
+            return _take_arm(choices[eqn], case, values)
+        constant = decided(eqn.outvars[0]) if len(eqn.outvars) == 1 else None
+        return None if constant is None else [constant]
+
+    needed = [region.graph.eqns[node] for node in nodes if case in region.cases.get(node, [case])]
+    read = [atom for eqn in needed for atom in (choices[eqn].needs[case] if eqn in choices else eqn.invars)]
+    for var in ir.free_variables([], read):
+        if var in values and (constant := decided(var)) is not None:
+            values[var] = constant
+    values.replay(needed, rule)
+
+
+def switch_on(choice: Choice, values: ir.Values, cases: Sequence[Any]) -> list[Any]:
+    """Run the one of `cases` that the predicate of `choice` picks."""
+    selector = jnp.asarray(values.read(choice.selector))
+    if selector.ndim:
+        selector = selector[(0,) * selector.ndim]
+    if len(cases) > 2:
+        return lax.switch(case_number(selector, len(cases)), cases)
+    is_negated = choice.value_of(choice.selector, 1) == 0
+    if_zero, if_one = cases[::-1] if is_negated else cases
+    return lax.cond(selector if selector.dtype == jnp.bool_ else selector > 0, if_one, if_zero)
+
+
+def case_number(which: Any, count: int) -> Any:
+    """The case that a select takes, as an int32. It is clamped first, since converting could wrap it around."""
+    if jnp.issubdtype(which.dtype, jnp.integer):
+        which = jnp.clip(which, 0, min(count - 1, jnp.iinfo(which.dtype).max))
+    return jnp.clip(which.astype(jnp.int32), 0, count - 1)
+
+
+def _take_arm(choice: Choice, case: int, values: ir.Values) -> list[Any]:
+    """The results of a choice in one case."""
+    eqn, arm = choice.eqn, choice.arms[case]
+    if choice.kind == "gate" and arm == 0:
+        results = [ir.full_like(var, 0) for var in eqn.outvars]
+    elif choice.kind == "gate":
+        results = ir.bind(eqn, values.read_all(eqn.invars))
+    elif choice.kind == "select":
+        results = [values.read(eqn.invars[1 + arm])]
+    else:
+        branch = eqn.params["branches"][arm]
+        # What only other branches read may not have been computed.
+        operands = [atom.val if isinstance(atom, ir.Literal) else values.get(atom) for atom in eqn.invars[1:]]
+        inner = ir.Values.entering(branch, operands)
+        inner.replay(branch.eqns)
+        results = inner.read_all(branch.outvars)
+    return [ir.with_weak_type(result, ir.aval(var).weak_type) for result, var in zip(results, eqn.outvars)]

@@ -1,0 +1,134 @@
+"""The driver: it descends into every body, decides on each proposed rewrite, and puts in the new code."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from jaxpasses import ir, targets
+from jaxpasses.analysis import memo
+from jaxpasses.analysis.graph import Graph
+from jaxpasses.context import Context
+from jaxpasses.rewriting import guards, replacing
+from jaxpasses.rewriting.rewrite import Hazard, Note, Refusal, Rewrite
+from jaxpasses.rewriting.rules import Rule, Site
+from jaxpasses.targets import compiling
+
+
+@dataclasses.dataclass
+class Driver:
+    """Applies rules to one program.
+
+    Attributes:
+        notes: The remarks so far. They are written once the result is known to stand.
+    """
+
+    program: ir.Jaxpr
+    context: Context
+    notes: list[Note] = dataclasses.field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.target = targets.for_platform(self.context.platform)
+        self.budget = compiling.Budget(self.program, self.target)
+
+    def run(self, rules: Sequence[Rule], name: object) -> ir.Jaxpr:
+        """Apply each rule to the program, then to the bodies of what results, and so on down.
+
+        Args:
+            name: The same for two runs only if their rules are. A body that they left alone is not shown again.
+        """
+        graph = Graph(self.program, differentiable=self.context.differentiable)
+        return self._visit(graph, rules, name, {})
+
+    def trial(self, rule: Rule, jaxpr: ir.Jaxpr) -> tuple[ir.Jaxpr, list[Note]]:
+        driver = Driver(self.program, self.context)
+        graph = driver._apply(rule, Graph(jaxpr, differentiable=self.context.differentiable))
+        return graph.jaxpr, driver.notes
+
+    def _visit(self, graph: Graph, rules: Sequence[Rule], name: object, done: dict[object, ir.Jaxpr]) -> ir.Jaxpr:
+        """A body with several callers is rewritten once and stays shared, unless they know different things of it."""
+        jaxpr, within = graph.jaxpr, ir.primitives_within(graph.jaxpr)
+        if not any(rule.primitives is None or not within.isdisjoint(rule.primitives) for rule in rules):
+            return jaxpr
+        idle = memo.recall(jaxpr, (Driver, name, graph.scope), list[object])
+        if idle and (None in idle or graph.known_inputs in idle):
+            return jaxpr
+        key = jaxpr.jaxpr, *map(id, jaxpr.consts), graph.scope
+        if (key, None) in done:
+            return done[key, None]
+        if key in done and (key, graph.known_inputs) in done:
+            return done[key, graph.known_inputs]
+
+        graphs = [graph]
+        for rule in rules:
+            graphs.append(self._apply(rule, graphs[-1]))
+
+        def descend(body: ir.Body) -> ir.Jaxpr:
+            entering = [rule for rule in rules if _enters(rule, body.parent)]
+            return self._visit(graphs[-1].enter(body), entering, name, done) if entering else body.jaxpr
+
+        result = ir.rewrite_nested(graphs[-1].jaxpr, descend)
+        known = graph.known_inputs if any(one.has_looked_outside for one in graphs) else None
+        if result is jaxpr:
+            idle.append(known)
+        else:
+            done[key] = done[key, known] = result
+        return result
+
+    def _apply(self, rule: Rule, graph: Graph) -> Graph:
+        while self._is_shown(rule, graph):
+            jaxpr, applied = replacing.replace(graph, self._choose(Site(graph, rule, self)))
+            for rewrite in applied:
+                self.notes += [Note(_at(rewrite), rewrite.remark)] if rewrite.remark else []
+                self.notes += rewrite.notes
+            if not applied or not rule.repeats:
+                return graph.replaced_by(jaxpr)
+            graph = graph.replaced_by(ir.drop_dead_code(jaxpr))
+        return graph
+
+    def _is_shown(self, rule: Rule, graph: Graph) -> bool:
+        if rule.primitives is not None and ir.nodes_by_primitive(graph.jaxpr.jaxpr).keys().isdisjoint(rule.primitives):
+            return False
+        return not rule.nests or self.budget.allows_nesting(graph)
+
+    def _choose(self, site: Site) -> list[Rewrite]:
+        """The proposals that overlap no earlier one, pay, and keep the contract."""
+        chosen = []
+        for proposal in site.rule.propose(site) if site.matches else ():
+            if isinstance(proposal, Rewrite):
+                nodes = replacing.all_nodes(proposal, site.graph)
+                if not site.claimed.isdisjoint(nodes):
+                    continue
+                if Hazard.NESTS in proposal.hazards and not self.budget.allows_nesting(site.graph):
+                    continue
+                refusal = self._refusal(proposal, site)
+                if refusal is None:
+                    site.claim(nodes)
+                    chosen.append(proposal)
+                    continue
+                proposal = refusal
+            if proposal is not None and proposal.reason:
+                self.notes.append(Note(_at(proposal), proposal.reason, applied=False))
+        return chosen
+
+    def _refusal(self, rewrite: Rewrite, site: Site) -> Refusal | None:
+        """Why not to apply a rewrite. The reason is empty if it is too small a matter for a remark."""
+        gain = rewrite.price(self.target) if rewrite.price else None
+        if rewrite.price and gain and not site.pays(gain):
+            # Whether it is worth a remark should not depend on the platform.
+            on_cpu = rewrite.price(targets.for_platform("cpu"))
+            return Refusal(gain.shortfall() if on_cpu.is_notable else "", at=rewrite.at)
+        if reason := guards.objection(rewrite.hazards, _at(rewrite), self.context):
+            return Refusal(reason, at=rewrite.at)
+        if gain and rewrite.growth and site.rule.min_gain and rewrite.growth > site.code_allowance(gain.saving):
+            return Refusal("too small a share of the program's time to repay compiling it again", at=rewrite.at)
+        return None
+
+
+def _at(proposal: Rewrite | Refusal) -> ir.Eqn:
+    assert proposal.at is not None, "a rule that sees a whole body must say where"
+    return proposal.at
+
+
+def _enters(rule: Rule, eqn: ir.Eqn) -> bool:
+    return rule.enters(eqn) and not any(mark.is_on(eqn) for mark in rule.avoids)

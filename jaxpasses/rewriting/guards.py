@@ -1,0 +1,34 @@
+"""Where the contract forbids a rewrite."""
+
+from __future__ import annotations
+
+from jaxpasses import ir
+from jaxpasses.analysis import devices, effects
+from jaxpasses.context import Context
+from jaxpasses.rewriting import resolving
+from jaxpasses.rewriting.rewrite import Hazard, Note
+
+
+def objection(hazards: Hazard, at: ir.Eqn, context: Context) -> str | None:
+    """Why code with these hazards may not stand in the place of `at`."""
+    if Hazard.DROPS_NAN in hazards and context.strict:
+        return "strict=True keeps this product with zero, since 0 * NaN is NaN"
+    if Hazard.INDEXES in hazards and devices.is_partitioned(at, context.device_count):
+        return "on several devices, indexing here would add communication; use shard_map"
+    if Hazard.BRANCHES in hazards and devices.is_partly_manual(at):
+        return "in a partly manual shard_map a branch could strand a collective"
+    return None
+
+
+def lost_callback(before: ir.Jaxpr | None, after: ir.Jaxpr) -> Note | None:
+    """A `pure_callback` that would no longer run, since XLA drops one whose result nothing reads.
+
+    Args:
+        before: The program as it was, or None if callbacks were deleted only with branches that never run.
+    """
+    lost = effects.first_lost(before, after) if before else None
+    lost = lost or resolving.callback_at_risk(after)
+    if lost is None:
+        return None
+    reason = f"after the rewrite nothing would read this {lost.primitive.name}, so it would not run"
+    return Note(lost, reason, applied=False)

@@ -1,0 +1,63 @@
+"""What every pass that is made of rules does before and after them."""
+
+from __future__ import annotations
+
+import dataclasses
+import numbers
+from collections.abc import Sequence
+from typing import ClassVar
+
+from jaxpasses import ir
+from jaxpasses.analysis import memo
+from jaxpasses.context import Context
+from jaxpasses.rewriting import guards
+from jaxpasses.rewriting.driver import Driver
+from jaxpasses.rewriting.rewrite import Note
+from jaxpasses.rewriting.rules import Rule
+from jaxpasses.targets import Target
+
+
+class Pass:
+    """A callable `(jaxpr, context) -> jaxpr`. Its rules see a program with no plain calls and no dead code."""
+
+    # Whether it deletes branches that can never run, and with them their callbacks.
+    _prunes: ClassVar[bool] = False
+
+    def __call__(self, jaxpr: ir.Jaxpr, context: Context) -> ir.Jaxpr:
+        with ir.standard_settings(jaxpr), memo.remembering():
+            result, notes = self._run(jaxpr, context)
+        context = dataclasses.replace(context, pass_name=self._name)
+        for note in notes:
+            report = context.applied if note.applied else context.missed
+            report(note.at, note.message)
+        return result
+
+    @property
+    def _name(self) -> str:
+        return type(self).__name__
+
+    def _rules(self, target: Target) -> Sequence[Rule]:
+        """The rules, in the order in which they see each body."""
+        raise NotImplementedError
+
+    def _rewrite(self, jaxpr: ir.Jaxpr, context: Context) -> tuple[ir.Jaxpr, list[Note]]:
+        """A pass that needs the whole program at once overrides this."""
+        driver = Driver(jaxpr, context)
+        name = type(self), id(self), context.platform, context.strict, context.differentiable
+        return driver.run(self._rules(driver.target), name), driver.notes
+
+    def _run(self, jaxpr: ir.Jaxpr, context: Context) -> tuple[ir.Jaxpr, list[Note]]:
+        flat = ir.flatten(jaxpr, differentiable=context.differentiable)
+        rewritten, notes = self._rewrite(flat, context)
+        if rewritten is flat:
+            return jaxpr, notes
+        live = ir.drop_dead_code(rewritten)
+        if lost := guards.lost_callback(None if self._prunes else flat, live):
+            return jaxpr, [lost]
+        return live, notes
+
+    def _require_at_least(self, least: float, option: str, *, whole: bool = False) -> None:
+        value = getattr(self, option)
+        kind, noun = (numbers.Integral, "a whole number") if whole else (numbers.Real, "a number")
+        if isinstance(value, bool) or not isinstance(value, kind) or not value >= least:  # type: ignore[operator]
+            raise ValueError(f"{self._name}: {option} must be {noun}, {least} or more, not {value!r}")

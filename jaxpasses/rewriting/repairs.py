@@ -1,0 +1,96 @@
+"""Keep new code clear of a fault in XLA, which a rewrite could otherwise expose by moving a reshape next to a write."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxpasses import ir
+from jaxpasses.analysis import families
+from jaxpasses.analysis.graph import Graph
+from jaxpasses.analysis.views import Step
+from jaxpasses.rewriting.passes import Pass
+from jaxpasses.rewriting.rewrite import Rewrite
+from jaxpasses.rewriting.rules import Rule, Site
+from jaxpasses.targets import Target, releases
+
+_FUSED = families.FUSIBLE | {"gather"}
+# Between a read and a write, these leave each element in its place.
+_IN_PLACE = families.ELEMENTWISE | {"reshape", "squeeze"}
+
+
+class StoreShiftedUpdates(Pass):
+    """Where a write moves elements within one buffer, store the update before it starts."""
+
+    def _rules(self, target: Target) -> Sequence[Rule]:
+        return [Rule.for_each(families.WRITES, _store_update)] if releases.overwrites_own_update(target) else []
+
+
+def _store_update(write: ir.Eqn, site: Site) -> Rewrite | None:
+    # XLA turns a scatter with one index into a dynamic update.
+    has_many_indices = write.primitive.name in families.SCATTERS and ir.count(ir.shape(write.invars[1])[:-1]) > 1
+    if has_many_indices or ir.size(ir.slices_of(write)) < 2 or not _reads_elsewhere(write, site.graph):
+        return None
+    return Rewrite(functools.partial(_with_stored_update, write), write.invars)
+
+
+def _with_stored_update(write: ir.Eqn, *args: Any) -> list[Any]:
+    operands, position = list(args), ir.update_position(write)
+    update = operands[position]
+    # Nothing is fused across a branch, and the barrier keeps XLA from seeing which one runs.
+    always = lax.optimization_barrier(jnp.bool_(True))
+    operands[position] = lax.cond(always, lambda: update, lambda: ir.full_like(ir.slices_of(write), 0))
+    return ir.bind(write, operands)
+
+
+def _reads_elsewhere(write: ir.Eqn, graph: Graph) -> bool:
+    """Whether XLA may fuse into the write a read of the buffer, other than of the very element that is written."""
+    buffer = graph.view(write.invars[0], Step.REARRANGE).source
+    earliest = graph.order.node_of.get(buffer, -1) if isinstance(buffer, ir.Var) else len(graph.eqns)
+    pending, seen = [(ir.slices_of(write), True)], set()
+    while pending:
+        atom, is_in_place = pending.pop()
+        if atom is buffer:
+            return True
+        eqn = graph.producer(atom)
+        if eqn is None or (eqn, is_in_place) in seen or graph.order.node(eqn) < earliest:
+            continue
+        seen.add((eqn, is_in_place))
+        name = eqn.primitive.name
+        if name not in _FUSED or (is_in_place and _reads_back(eqn, write, graph)):
+            continue
+        for operand in eqn.invars:
+            keeps_places = name in _IN_PLACE or name == "broadcast_in_dim"
+            pending.append((operand, is_in_place and keeps_places and ir.size(operand) == ir.size(atom)))
+    return False
+
+
+def _reads_back(read: ir.Eqn, write: ir.Eqn, graph: Graph) -> bool:
+    """Whether `read` takes the elements that `write` replaces, or a part that it leaves alone."""
+    if read.primitive.name not in ("dynamic_slice", "gather", "slice") or read.invars[0] is not write.invars[0]:
+        return False
+    if _sizes(read) != _sizes(write):
+        return False
+    # Two windows of one position along an axis are the same there, or do not meet.
+    partial = [axis for axis, size in enumerate(_sizes(write)) if 1 < size < ir.shape(write.invars[0])[axis]]
+    return all(_start(read, axis, graph) == _start(write, axis, graph) for axis in partial)
+
+
+def _sizes(eqn: ir.Eqn) -> list[int]:
+    if "dimension_numbers" in eqn.params:
+        return ir.slice_sizes(eqn)
+    return list(ir.shape(eqn.outvars[0] if eqn.primitive.name == "slice" else ir.slices_of(eqn)))
+
+
+def _start(eqn: ir.Eqn, axis: int, graph: Graph) -> Hashable:
+    """Equal for two windows only if they start at the same place along an axis."""
+    if eqn.primitive.name == "slice":
+        return object() if eqn.params["strides"] else graph.terms.constant(eqn.params["start_indices"][axis])
+    if "dimension_numbers" not in eqn.params:
+        return graph.terms[eqn.invars[axis - len(ir.shape(eqn.invars[0]))]]
+    indexed = ir.Indexing.of(eqn).indexed
+    return (graph.terms[eqn.invars[1]], indexed.index(axis)) if axis in indexed else graph.terms.constant(0)

@@ -1,0 +1,69 @@
+"""Put the code of some rewrites into a body."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from jaxpasses import ir
+from jaxpasses.analysis.graph import Graph
+from jaxpasses.analysis.marks import ALL_LANES
+from jaxpasses.rewriting.rewrite import Hazard, Rewrite
+
+
+def all_nodes(rewrite: Rewrite, graph: Graph) -> list[int]:
+    return [node for part in (rewrite, *rewrite.companions) for node in _nodes(part, graph)]
+
+
+def _nodes(rewrite: Rewrite, graph: Graph) -> tuple[int, ...]:
+    assert rewrite.at is not None
+    return (graph.order.node(rewrite.at),) if rewrite.replaces is None else tuple(rewrite.replaces)
+
+
+def replace(graph: Graph, rewrites: Sequence[Rewrite]) -> tuple[ir.Jaxpr, Sequence[Rewrite]]:
+    """The new body, and the rewrites that are in it. They must be disjoint; one that would make a cycle is left out."""
+    while rewrites:
+        parts = {_nodes(part, graph): part for rewrite in rewrites for part in (rewrite, *rewrite.companions)}
+        steps = graph.order.schedule(parts)
+        broken = {node for nodes in parts.keys() - steps for node in nodes}
+        if not broken:
+            return _rebuild(graph, steps, parts), rewrites
+        rewrites = [rewrite for rewrite in rewrites if broken.isdisjoint(all_nodes(rewrite, graph))]
+    return graph.jaxpr, []
+
+
+def _rebuild(graph: Graph, steps: Sequence[tuple[int, ...]], parts: dict[tuple[int, ...], Rewrite]) -> ir.Jaxpr:
+    builder = ir.Builder(graph.jaxpr)
+    for step in steps:
+        if (rewrite := parts.get(step)) is None:
+            builder.keep(graph.eqns[step[0]])
+            continue
+        at, old = rewrite.at, [graph.eqns[node] for node in step]
+        assert at is not None
+        outputs = at.outvars if rewrite.outputs is None else rewrite.outputs
+        code = rewrite.fun if isinstance(rewrite.fun, ir.Jaxpr) else ir.trace_at(at, rewrite.fun, rewrite.inputs)
+        inputs = list(rewrite.inputs)
+        if Hazard.NO_DERIVATIVE in rewrite.hazards and graph.differentiable:
+            code, inputs = _differentiated_as(old, outputs, code, inputs, at)
+        builder.emit(outputs, inputs, code, at)
+        builder.set_aside(old)
+    return builder.finish()
+
+
+def _differentiated_as(
+    old: Sequence[ir.Eqn], outputs: Sequence[ir.Var], code: ir.Jaxpr, inputs: Sequence[ir.Atom], at: ir.Eqn
+) -> tuple[ir.Jaxpr, list[ir.Atom]]:
+    """Code that runs as `code` and has the derivative of the equations that it replaces, and its inputs."""
+    reads = ir.free_variables(old, inputs)
+
+    def original(*args: Any) -> list[Any]:
+        values = ir.Values(zip(reads, args))
+        with ALL_LANES.scope():
+            values.replay(old)
+        return values.read_all(outputs)
+
+    def fast(*args: Any) -> list[Any]:
+        return ir.evaluate(code, ir.Values(zip(reads, args)).read_all(inputs))
+
+    with at.ctx.manager:
+        return ir.differentiated_as(ir.trace_at(at, original, reads), ir.trace_at(at, fast, reads)), list(reads)

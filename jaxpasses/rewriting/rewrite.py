@@ -1,0 +1,83 @@
+"""What a rule answers."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from jaxpasses import ir
+from jaxpasses.targets import Gain, Target
+
+
+class Hazard(enum.Flag):
+    """What new code does that is not allowed everywhere."""
+
+    NONE = 0
+    DROPS_NAN = enum.auto()  # skips a product with zero
+    INDEXES = enum.auto()  # reads or writes at run-time positions
+    BRANCHES = enum.auto()
+    NESTS = enum.auto()  # puts code one branch deeper
+    NO_DERIVATIVE = enum.auto()  # such as a loop with a run-time number of trips
+
+
+class Note(NamedTuple):
+    """A remark that has not been written yet."""
+
+    at: ir.Eqn
+    message: str
+    applied: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Refusal:
+    """Why a rule left an equation alone. The reason becomes a missed remark."""
+
+    reason: str
+    _: dataclasses.KW_ONLY
+    at: ir.Eqn | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Rewrite:
+    """Plain JAX code to stand in the place of an equation.
+
+    Attributes:
+        fun: Takes the values of `inputs`, and returns the equation's result, or a sequence of its results.
+        inputs: Variables and literals that are at hand where the equation stands.
+        remark: What was done, for the report.
+
+    The keyword arguments serve the built-in passes, and may change:
+        at: The equation to which the remark and the new code are attributed.
+        replaces: The nodes that go, in source order. The default is that of `at`.
+        outputs: The variables that `fun` gives. The default is the results of `at`.
+        companions: Further rewrites, which stand or fall with this one.
+        price: What it saves and costs on a target. Without one, it always pays.
+        growth: How many equations it adds by repeating code.
+        notes: Further remarks, for the case that it is applied.
+    """
+
+    fun: Callable[..., Any] | ir.Jaxpr
+    inputs: Sequence[ir.Atom]
+    remark: str = ""
+    _: dataclasses.KW_ONLY
+    at: ir.Eqn | None = None
+    replaces: Sequence[int] | None = None
+    outputs: Sequence[ir.Var] | None = None
+    companions: Sequence[Rewrite] = ()
+    price: Callable[[Target], Gain] | None = None
+    hazards: Hazard = Hazard.NONE
+    growth: int = 0
+    notes: Sequence[Note] = ()
+
+    @staticmethod
+    def replaying(
+        build: Callable[[ir.Values], Sequence[Any]], reads: Iterable[ir.Atom], remark: str = "", **details: Any
+    ) -> Rewrite:
+        """For code that replays equations, and so looks up its inputs by variable."""
+        inputs = list(dict.fromkeys(ir.variables(reads)))
+        return Rewrite(lambda *args: build(ir.Values(zip(inputs, args))), inputs, remark, **details)
+
+
+Proposal = Rewrite | Refusal | None

@@ -1,0 +1,104 @@
+"""A rule, and the place that it is shown."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from jaxpasses import ir
+from jaxpasses.analysis.graph import Graph
+from jaxpasses.analysis.marks import Mark
+from jaxpasses.rewriting.rewrite import Note, Proposal
+from jaxpasses.targets import Gain, Target
+
+if TYPE_CHECKING:
+    from jaxpasses.rewriting.driver import Driver
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rule:
+    """Proposes rewrites of one body. The driver decides on each before it asks for the next.
+
+    Attributes:
+        primitives: A body that has none of these is not shown to it. None stands for all.
+        min_gain: How many times its cost a rewrite must save. 0 takes every legal chance.
+        repeats: Whether its own rewrites can give it more to do.
+        nests: Whether all its rewrites put code one branch deeper.
+        enters: Whether to go into the bodies of an equation.
+        avoids: Equations with these marks neither match nor are entered.
+    """
+
+    primitives: Collection[str] | None
+    propose: Callable[[Site], Iterable[Proposal]]
+    min_gain: float = 1.0
+    repeats: bool = False
+    nests: bool = False
+    enters: Callable[[ir.Eqn], bool] = lambda eqn: True
+    avoids: Collection[Mark] = ()
+
+    @staticmethod
+    def for_each(primitives: Collection[str], propose: Callable[[ir.Eqn, Site], Proposal], **options: Any) -> Rule:
+        """A rule that looks at one equation at a time."""
+
+        def propose_for_each(site: Site) -> Iterator[Proposal]:
+            for eqn in site.matches:
+                proposal = propose(eqn, site)
+                if proposal is not None:
+                    yield proposal if proposal.at else dataclasses.replace(proposal, at=eqn)
+
+        return Rule(primitives, propose_for_each, **options)
+
+
+class Site:
+    """One body, while one rule proposes rewrites of it.
+
+    Attributes:
+        claimed: The nodes that the rewrites accepted so far replace.
+    """
+
+    def __init__(self, graph: Graph, rule: Rule, driver: Driver) -> None:
+        self.graph, self.rule, self._driver = graph, rule, driver
+        self.target: Target = driver.target
+        self.strict: bool = driver.context.strict
+        self.claimed: set[int] = set()
+
+    @functools.cached_property
+    def matches(self) -> list[ir.Eqn]:
+        """The equations of the rule's primitives, in source order."""
+        if self.rule.primitives is None:
+            return list(self.graph.eqns)
+        nodes = ir.nodes_by_primitive(self.graph.jaxpr.jaxpr)
+        matching = sorted(node for name in self.rule.primitives for node in nodes.get(name, ()))
+        eqns = [self.graph.eqns[node] for node in matching]
+        return [eqn for eqn in eqns if not any(mark.is_on(eqn) for mark in self.rule.avoids)]
+
+    @functools.cached_property
+    def fixed(self) -> set[int]:
+        """The nodes that no further branch may take in: the claimed ones, and those that XLA moves out of a loop."""
+        return self.claimed | self.target.hoisted(self.graph)
+
+    def claim(self, nodes: Collection[int]) -> None:
+        self.claimed.update(nodes)
+        if "fixed" in vars(self):
+            self.fixed.update(nodes)
+
+    def pays(self, gain: Gain) -> bool:
+        return gain.pays(self.rule.min_gain)
+
+    def share_of_body(self, seconds: float) -> float:
+        total = self.target.body_time(self.graph.jaxpr)
+        return seconds / total if total else 0.0
+
+    def share_of_program(self, seconds: float) -> float:
+        """How much of the whole program's time it is to spend `seconds` on each run of this body."""
+        return self._driver.budget.share(seconds * self.graph.scope.runs)
+
+    def code_allowance(self, saving: float) -> float:
+        """How many equations a rewrite may add that saves so many seconds on each run of this body."""
+        return self._driver.budget.allowance(saving * self.graph.scope.runs)
+
+    def trial(self, rule: Rule, jaxpr: ir.Jaxpr) -> tuple[ir.Jaxpr, list[Note]]:
+        """What a rule makes of a body that is not yet in the program, and its remarks."""
+        return self._driver.trial(rule, jaxpr)

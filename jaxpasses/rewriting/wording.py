@@ -1,0 +1,22 @@
+"""Phrases that remarks share."""
+
+from __future__ import annotations
+
+from jaxpasses import ir
+
+_LEAST_MEMORY_WORTH_SAYING = 2**17
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def named(eqn: ir.Eqn) -> str:
+    return f"{eqn.primitive.name} at {ir.short_source(eqn)}"
+
+
+def memory_note(extra_bytes: float) -> str:
+    """For the end of a remark."""
+    if extra_bytes < _LEAST_MEMORY_WORTH_SAYING:
+        return ""
+    return f"; needs about {extra_bytes / 2**20:.1f} MB more memory"

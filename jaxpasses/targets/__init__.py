@@ -1,0 +1,6 @@
+"""What things cost on each platform. Every price and every threshold is here."""
+
+from jaxpasses.targets.gain import Gain, format_seconds
+from jaxpasses.targets.target import Target, for_platform
+
+__all__ = ["Gain", "Target", "for_platform", "format_seconds"]

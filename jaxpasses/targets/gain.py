@@ -1,0 +1,36 @@
+"""The price of one rewrite."""
+
+from __future__ import annotations
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Gain:
+    """Seconds for each run of the rewritten code.
+
+    Attributes:
+        saving: The work that it skips, on the data that suits it.
+        cost: The work that it adds.
+    """
+
+    saving: float
+    cost: float
+
+    def pays(self, min_gain: float) -> bool:
+        return self.saving > 0 and self.saving >= min_gain * self.cost
+
+    @property
+    def is_notable(self) -> bool:
+        return self.saving > self.cost
+
+    def shortfall(self) -> str:
+        saving, cost = format_seconds(self.saving), format_seconds(self.cost)
+        return f"too cheap: the rewrite would skip about {saving} and itself cost {cost}"
+
+
+def format_seconds(seconds: float) -> str:
+    for unit, scale in (("s", 1.0), ("ms", 1e-3), ("us", 1e-6)):
+        if seconds >= scale:
+            return f"{seconds / scale:.3g} {unit}"
+    return f"{seconds / 1e-9:.0f} ns"

@@ -12,9 +12,9 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
-import twins
-import workloads
-from measuring import agree, interleave, prepare, speed_up, trace_once
+from measuring.timing import agree, interleave, prepare, speed_up, trace_once
+from workloads import benchmark as workloads
+from workloads import twins
 
 from jaxpasses import optimize
 
@@ -104,7 +104,7 @@ def main():
     print("", *notes, sep="\n")
 
     if options.chart:
-        import chart
+        from measuring import chart
 
         chart.draw(speeds, COLUMNS[1:], machine, options.chart)
     if not options.wanted or {"shares", "lanes"} & set(options.wanted):

@@ -12,8 +12,8 @@ import time
 import flax.linen as nn
 import jax
 import numpy as np
-from measuring import agree
-from workloads import KEY
+from measuring.timing import agree
+from workloads.benchmark import KEY
 
 from jaxpasses import optimize
 

@@ -2,7 +2,7 @@
 
     python scripts/calibrate.py
 
-Use it to set the constants in `jaxpasses/analysis/cost.py` for a platform.
+Use it to set the constants in `jaxpasses/targets/target.py` for a platform.
 """
 
 import time

@@ -3,7 +3,7 @@
     pip install -e ".[test]"
     python scripts/fuzz.py [--programs 10000] [--seed 0] [--workers 2]
 
-A failure is shrunk, and printed as a `Case` that `tests/cases.py` can check again. It then exits with 1.
+A failure is shrunk, and printed as a `Case` that `tests/support/cases.py` can check again. It then exits with 1.
 Interrupt it to get the counts so far.
 """
 
@@ -18,7 +18,7 @@ import sys
 import traceback
 import warnings
 
-sys.path.insert(0, str(pathlib.Path(__file__).parent.parent / "tests"))
+sys.path.insert(0, str(pathlib.Path(__file__).parent.parent / "tests" / "support"))
 
 import cases
 import hypothesis

@@ -13,8 +13,8 @@ import sys
 import traceback
 
 import jax
-from library_programs import PROGRAMS
-from measuring import agree, interleave, prepare, speed_up, trace_once
+from measuring.timing import agree, interleave, prepare, speed_up, trace_once
+from workloads.libraries import PROGRAMS
 
 from jaxpasses import explain, optimize
 

@@ -18,16 +18,28 @@ ROOT = pathlib.Path(__file__).parent.parent
 
 # The file, a piece of it, and what takes its place.
 FAULTS = {
-    "Simplify": ("passes/simplify.py", "(ir.operation_key(eqn), *operands", "(eqn.primitive, *operands"),
-    "ShareOperands": ("analysis/lanes.py", "for case in eqn.invars[1:]}) == 1", "for case in eqn.invars[1:]}) <= 2"),
-    "PruneSwitches": ("passes/_resolve.py", "assuming(index, body.index)", "assuming(index, count - 1 - body.index)"),
-    "FunctionalizeConds": ("passes/_branching.py", "eqn.invars[1 + arm]", "eqn.invars[1 + case]"),
-    "MergeConds": ("passes/_unswitch.py", "[choice.arms[case]]", "[choice.arms[0]]"),
-    "SplitStackedCarries": ("passes/split_stacked_carries.py", "jnp.stack(x, axes[i])", "jnp.stack(x[::-1], axes[i])"),
-    "FoldTransposes": ("analysis/transposes.py", "transposed[self.order.index(axis)]", "transposed[axis]"),
-    "WindowAttention": ("passes/_windowed.py", "last + 1 - first, length", "last - first, length"),
-    "CompactLanes": ("passes/_lane_loop.py", "+ (chunk - 1)) // chunk", "+ 0) // chunk"),
-    "NarrowSelects": ("passes/narrow_selects.py", "lax.select(mask, update, idle)", "lax.select(mask, update, update)"),
+    "Simplify": ("rewriting/sharing.py", "(ir.operation_key(eqn), *operands", "(eqn.primitive, *operands"),
+    "ShareOperands": ("analysis/choices.py", "for case in eqn.invars[1:]}) == 1", "for case in eqn.invars[1:]}) <= 2"),
+    "PruneSwitches": (
+        "rewriting/resolving.py",
+        "assuming(index, body.index)",
+        "assuming(index, count - 1 - body.index)",
+    ),
+    "FunctionalizeConds": ("rewriting/branching.py", "eqn.invars[1 + arm]", "eqn.invars[1 + case]"),
+    "MergeConds": ("passes/branches/unswitch.py", "[choice.arms[case]]", "[choice.arms[0]]"),
+    "SplitStackedCarries": (
+        "passes/loops/split_stacked_carries.py",
+        "jnp.stack(x, axes[i])",
+        "jnp.stack(x[::-1], axes[i])",
+    ),
+    "FoldTransposes": ("analysis/views.py", "for place in self.places]", "for place in range(len(self.places))]"),
+    "WindowAttention": ("passes/attention/windowed.py", "last + 1 - first, length", "last - first, length"),
+    "CompactLanes": ("passes/lanes/compaction.py", "+ (chunk - 1)) // chunk", "+ 0) // chunk"),
+    "NarrowSelects": (
+        "passes/lanes/narrow_selects.py",
+        "lax.select(mask, update, idle)",
+        "lax.select(mask, update, update)",
+    ),
     "TransposeKVCache": (
         "analysis/axes/moving.py",
         "= _permuted(operands[-len(order) :], order)",
@@ -41,13 +53,15 @@ FAULTS = {
 def first_failure(name):
     file, old, new = FAULTS[name]
     with tempfile.TemporaryDirectory() as copy:
+        shutil.copy(ROOT / "pyproject.toml", copy)
         for part in ("jaxpasses", "tests"):
             shutil.copytree(ROOT / part, f"{copy}/{part}", ignore=shutil.ignore_patterns("__pycache__"))
         path = pathlib.Path(copy, "jaxpasses", file)
         if old not in path.read_text():
             sys.exit(f"the fault for {name} no longer fits {file}")
         path.write_text(path.read_text().replace(old, new, 1))
-        own = f"tests/test_{'_'.join(re.findall('KV|[A-Z][a-z]+', name)).lower()}.py"
+        snake_case = "_".join(re.findall("KV|[A-Z][a-z]+", name)).lower()
+        (own,) = pathlib.Path(copy, "tests").rglob(f"test_{snake_case}.py")
         command = [sys.executable, "-m", "pytest", "-xq", "--tb=no", own]
         run = subprocess.run(command, cwd=copy, env=os.environ | {"PYTHONPATH": copy}, capture_output=True, text=True)
     return next(iter(re.findall(r"^FAILED tests/(\S+)", run.stdout, re.M)), None)
@@ -60,7 +74,8 @@ def main(wanted):
     for name in wanted or FAULTS:
         test = first_failure(name)
         print(f"{name}: {f'caught by {test}' if test else 'NOT CAUGHT'}", flush=True)
-        missed += [name] * (test is None)
+        if test is None:
+            missed.append(name)
     sys.exit(bool(missed))
 
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from measuring import interleave
+from measuring.timing import interleave
 
 from jaxpasses import optimize, passes
 

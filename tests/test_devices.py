@@ -57,7 +57,7 @@ def test_shardings_are_kept_and_no_collective_is_added(name, sharding):
 def test_two_processes_build_the_same_programs():
     with socket.create_server(("127.0.0.1", 0)) as server:
         address = f"127.0.0.1:{server.getsockname()[1]}"
-    command = [sys.executable, pathlib.Path(__file__).with_name("one_of_two_processes.py"), address]
+    command = [sys.executable, pathlib.Path(__file__).parent / "support" / "one_of_two_processes.py", address]
     workers = [
         subprocess.Popen(
             [*command, str(i)], stdout=subprocess.PIPE, text=True, env=os.environ | {"PYTHONHASHSEED": str(i)}

@@ -14,30 +14,41 @@ import numpy as np
 import pytest
 from helpers import W, X, assert_agree, assert_close, tower
 from jax import lax
+from workloads import scaling
 
 from jaxpasses import Context, explain, ir, optimize, passes
 from jaxpasses.pipeline import Pipeline
 
-sys.path.append(str(pathlib.Path(__file__).parent.parent / "scripts"))
-import scaling
 
-
-@pytest.mark.parametrize("name", ["no_choices", "flags_used_far_apart", "cheap_nested_selects", "selects_per_lane"])
-def test_the_number_of_python_calls_grows_linearly(name):
+@pytest.mark.parametrize(
+    "name, rewriter",
+    [
+        ("no_choices", None),
+        ("flags_used_far_apart", "FunctionalizeConds"),
+        ("cheap_nested_selects", "FunctionalizeConds"),
+        ("conds_on_one_flag", "MergeConds"),
+        ("selected_writes", "NarrowSelects"),
+        ("decoder_layers", "TransposeKVCache"),
+    ],
+)
+def test_the_number_of_python_calls_grows_linearly(name, rewriter):
     def calls(equations):
         jaxpr, count = scaling.traced(scaling.PROGRAMS[name], equations), [0]
 
         def counter(*_):
             count[0] += 1
 
+        context = Context("cpu", differentiable=False)
         sys.setprofile(counter)
         try:
-            Pipeline.create(None, strict=False, verify=False).run(jaxpr, Context("tpu", differentiable=False))
+            Pipeline.create(None, strict=False, verify=False).run(jaxpr, context)
         finally:
             sys.setprofile(None)
+        applied = {remark.pass_name for remark in context.remarks if remark.applied}
+        assert rewriter in applied if rewriter else not applied
         return count[0]
 
-    assert calls(3000) <= 1.3 * 3 * calls(1000)
+    assert calls(2000) <= 1.2 * 2 * calls(1000)
 
 
 def nested(depth, predicate):
@@ -108,7 +119,7 @@ def test_the_persistent_cache_hits_in_another_process(tmp_path, monkeypatch):
     def events(seed):
         monkeypatch.setenv("PYTHONHASHSEED", seed)
         command = [sys.executable, "-c", CACHED, tmp_path]
-        text = subprocess.run(command, cwd=pathlib.Path(__file__).parent, check=True, capture_output=True).stdout
+        text = subprocess.run(command, cwd=pathlib.Path(firing.__file__).parent, check=True, capture_output=True).stdout
         return np.array([text.count(b"cache_hits"), text.count(b"cache_misses")])
 
     first, second = events("1"), events("2")

@@ -47,6 +47,8 @@ def _live_part(eqn: Eqn, is_read: Sequence[bool], around: Jaxpr) -> Eqn | None:
         readers_of_operands = zip(*(read.inputs_read(body.jaxpr.jaxpr) for body in bodies(eqn)))
         if all(map(any, readers_of_operands)):
             return eqn
+    if any(map(read.is_ref, eqn.outvars)) and any(is_read):  # No jaxpr may return one.
+        return eqn
     live = _ask_jax(eqn, list(itertools.compress(eqn.outvars, is_read)), around)
     # JAX does not descend into a while loop.
     return live and rewrite_bodies(live, lambda body: drop_dead_code(body.jaxpr))

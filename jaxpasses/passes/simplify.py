@@ -12,17 +12,21 @@ import dataclasses
 
 from jaxpasses import ir
 from jaxpasses.context import Context
-from jaxpasses.rewriting import Note, Pass, guards, resolving, sharing
+from jaxpasses.rewriting import Note, Pass, resolving, sharing
 
 
 @dataclasses.dataclass(frozen=True)
 class Simplify(Pass):
     """Inline plain jits, resolve constant predicates, share repeated values and drop dead code."""
 
-    def _run(self, jaxpr: ir.Jaxpr, context: Context) -> tuple[ir.Jaxpr, list[Note]]:
-        flat = ir.flatten(jaxpr, differentiable=context.differentiable)
-        resolved, notes = resolving.resolve_choices(flat, learn=False)
-        if resolved is not flat and guards.lost_callback(None, resolved):
-            resolved, notes = flat, []
-        shared = sharing.share_values(resolved, differentiable=context.differentiable)
-        return ir.drop_dead_code(shared), notes
+    _prunes = True
+    _keeps_flat_form = True
+
+    def _rewrite(self, jaxpr: ir.Jaxpr, context: Context) -> tuple[ir.Jaxpr, list[Note]]:
+        resolved, notes = resolving.resolve_choices(jaxpr, learn=False)
+        if resolved is not jaxpr and super()._lost_callback(jaxpr, resolved):
+            resolved, notes = jaxpr, []
+        return sharing.share_values(resolved, differentiable=context.differentiable), notes
+
+    def _lost_callback(self, before: ir.Jaxpr, after: ir.Jaxpr) -> None:
+        """Sharing values loses none, and need not be undone with the rest."""

@@ -22,15 +22,31 @@ class Pass:
 
     # Whether it deletes branches that can never run, and with them their callbacks.
     _prunes: ClassVar[bool] = False
+    # Whether to return the flat form of a program that it has otherwise left alone.
+    _keeps_flat_form: ClassVar[bool] = False
 
     def __call__(self, jaxpr: ir.Jaxpr, context: Context) -> ir.Jaxpr:
+        context, reported = dataclasses.replace(context, pass_name=self._name), len(context.remarks)
         with ir.standard_settings(jaxpr), memo.remembering():
-            result, notes = self._run(jaxpr, context)
-        context = dataclasses.replace(context, pass_name=self._name)
+            flat = ir.flatten(jaxpr, differentiable=context.differentiable)
+            rewritten = self.rewrite(flat, context)
+            if rewritten is flat:
+                return flat if self._keeps_flat_form else jaxpr
+            live = ir.drop_dead_code(rewritten)
+            lost = self._lost_callback(flat, live)
+        if lost is None:
+            return live
+        del context.remarks[reported:]
+        context.missed(lost.at, lost.message)
+        return jaxpr
+
+    def rewrite(self, jaxpr: ir.Jaxpr, context: Context) -> ir.Jaxpr:
+        """Rewrite a program that has no plain calls and no dead code."""
+        rewritten, notes = self._rewrite(jaxpr, context)
         for note in notes:
             report = context.applied if note.applied else context.missed
             report(note.at, note.message)
-        return result
+        return rewritten
 
     @property
     def _name(self) -> str:
@@ -46,15 +62,8 @@ class Pass:
         name = type(self), id(self), context.platform, context.strict, context.differentiable
         return driver.run(self._rules(driver.target), name), driver.notes
 
-    def _run(self, jaxpr: ir.Jaxpr, context: Context) -> tuple[ir.Jaxpr, list[Note]]:
-        flat = ir.flatten(jaxpr, differentiable=context.differentiable)
-        rewritten, notes = self._rewrite(flat, context)
-        if rewritten is flat:
-            return jaxpr, notes
-        live = ir.drop_dead_code(rewritten)
-        if lost := guards.lost_callback(None if self._prunes else flat, live):
-            return jaxpr, [lost]
-        return live, notes
+    def _lost_callback(self, before: ir.Jaxpr, after: ir.Jaxpr) -> Note | None:
+        return guards.lost_callback(None if self._prunes else before, after)
 
     def _require_at_least(self, least: float, option: str, *, whole: bool = False) -> None:
         value = getattr(self, option)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+
 from jaxpasses import ir
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.marks import ALL_LANES
@@ -41,13 +43,19 @@ def _rebuild(graph: Graph, steps: Sequence[tuple[int, ...]], parts: dict[tuple[i
         at, old = rewrite.at, [graph.eqns[node] for node in step]
         assert at is not None
         outputs = at.outvars if rewrite.outputs is None else rewrite.outputs
-        code = rewrite.fun if isinstance(rewrite.fun, ir.Jaxpr) else ir.trace_at(at, rewrite.fun, rewrite.inputs)
-        inputs = list(rewrite.inputs)
+        code, inputs = _code(rewrite, at), list(rewrite.inputs)
         if Hazard.NO_DERIVATIVE in rewrite.hazards and graph.differentiable:
             code, inputs = _differentiated_as(old, outputs, code, inputs, at)
         builder.emit(outputs, inputs, code, at)
         builder.set_aside(old)
     return builder.finish()
+
+
+def _code(rewrite: Rewrite, at: ir.Eqn) -> ir.Jaxpr:
+    fun = rewrite.fun
+    if isinstance(fun, ir.Jaxpr):
+        return fun
+    return ir.trace_at(at, lambda *args: jax.tree.leaves(fun(*args)), rewrite.inputs)
 
 
 def _differentiated_as(

@@ -13,7 +13,6 @@ import jax.numpy as jnp
 
 from jaxpasses import ir
 from jaxpasses.analysis.graph import Graph
-from jaxpasses.context import Context
 from jaxpasses.rewriting.passes import Pass
 from jaxpasses.rewriting.rewrite import Note, Proposal, Refusal, Rewrite
 from jaxpasses.rewriting.rules import Rule, Site
@@ -63,13 +62,9 @@ class UserPass(Pass):
     def _rules(self, target: Target) -> Sequence[Rule]:
         return [Rule.for_each(self._primitives, self._checked_proposal)]
 
-    def _run(self, jaxpr: ir.Jaxpr, context: Context) -> tuple[ir.Jaxpr, list[Note]]:
-        if self.speed_only:
-            return super()._run(jaxpr, context)
-        # It may mean to drop a callback.
-        flat = ir.flatten(jaxpr, differentiable=context.differentiable)
-        rewritten, notes = self._rewrite(flat, context)
-        return jaxpr if rewritten is flat else ir.drop_dead_code(rewritten), notes
+    def _lost_callback(self, before: ir.Jaxpr, after: ir.Jaxpr) -> Note | None:
+        """A rule that may change results may also mean to drop a callback."""
+        return super()._lost_callback(before, after) if self.speed_only else None
 
     def _checked_proposal(self, eqn: ir.Eqn, site: Site) -> Proposal:
         proposal = self._propose(eqn, site.graph)

@@ -10,6 +10,8 @@ from jaxpasses.targets.target import Target
 
 # A chain of choices on many flags would otherwise nest as deep as it is long.
 _DEEPEST_BRANCH = 16
+# Nesting may move as many equations as the program has, or this many if that is more.
+_LEAST_MOVES = 1000
 
 # How many equations one branch may repeat in its further cases.
 MOST_COPIES = 64
@@ -29,16 +31,16 @@ class Budget:
         return self._target.longest(self._program.eqns)
 
     @functools.cached_property
-    def _equations(self) -> int:
-        return max(sum(map(ir.code_size, self._program.eqns)), _LEAST_BUDGET)
+    def _size(self) -> int:
+        return sum(map(ir.code_size, self._program.eqns))
 
     def allows_nesting(self, graph: Graph) -> bool:
         """Each level of branches moves the code below it once more, so a long body nests less deep."""
         depth = graph.scope.branch_depth
-        return not depth or (depth < _DEEPEST_BRANCH and depth * len(graph.eqns) < self._equations)
+        return not depth or (depth < _DEEPEST_BRANCH and depth * len(graph.eqns) < max(self._size, _LEAST_MOVES))
 
     def share(self, seconds: float) -> float:
         return seconds / self._time if self._time else 0.0
 
     def allowance(self, saving: float) -> float:
-        return self.share(saving) * self._equations
+        return self.share(saving) * max(self._size, _LEAST_BUDGET)

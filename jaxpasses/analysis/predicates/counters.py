@@ -31,9 +31,15 @@ def steps(loop: ir.Loop) -> list[tuple[ir.Carry, int]]:
     return found
 
 
+def unchanged(loop: ir.Loop, outer: Terms) -> dict[ir.Var, Range]:
+    """The range of each carry that stays as it started, as a `fori_loop`'s limit does, in the body and the test."""
+    kept = [carry for carry in loop.carries if carry.new is carry.old]
+    return {var: outer.range_of(carry.start) for carry in kept for var in (carry.old, carry.tested) if var}
+
+
 def ranges_in_body(loop: ir.Loop, outer: Terms) -> dict[ir.Var, Range]:
     """The range of each counter at the start of a trip, unless it may wrap around."""
-    found = {carry.old: outer[carry.start].range for carry in loop.carries if carry.new is carry.old}
+    found = {}
     for carry, step in steps(loop):
         start, limits = outer[carry.start].range, ranges.range_of_dtype(ir.dtype(carry.old))
         span = _in_scan(loop, start, step) if loop.is_scan else _in_while(loop, carry, start, step, outer)

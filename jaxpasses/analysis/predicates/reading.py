@@ -73,8 +73,10 @@ class Terms(Algebra):
         if key not in self._known_inputs:
             operands = {var: self[body.parent.invars[position]] for position, var in body.readers.items()}
             found = {var: Known(term.range, term.uniform) for var, term in operands.items()}
-            if (loop := ir.Loop.of(body.parent)) and body.gives_results:
-                spans = counters.ranges_in_body(loop, self)
+            if loop := ir.Loop.of(body.parent):
+                spans = counters.unchanged(loop, self)
+                if body.gives_results:
+                    spans |= counters.ranges_in_body(loop, self)
                 found |= {var: Known(span, rules.is_single(var)) for var, span in spans.items()}
             self._known_inputs[key] = tuple(found.get(var) or _unknown(var) for var in body.jaxpr.invars)
         return self._known_inputs[key]

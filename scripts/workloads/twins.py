@@ -7,9 +7,10 @@ import functools
 
 import jax
 import jax.numpy as jnp
-import workloads
 from jax import lax
-from workloads import layers
+
+from workloads import benchmark
+from workloads.benchmark import layers
 
 BY_PROGRAM = {}
 
@@ -35,7 +36,7 @@ def optax_multisteps(weights, batches):
     import optax
 
     def accumulate(total, x):
-        return jax.tree.map(jnp.add, total, jax.grad(workloads.reconstruction_loss)(weights, x)), None
+        return jax.tree.map(jnp.add, total, jax.grad(benchmark.reconstruction_loss)(weights, x)), None
 
     muon = optax.contrib.muon(1e-2)
     total, _ = lax.scan(accumulate, jax.tree.map(jnp.zeros_like, weights), batches)
@@ -45,7 +46,7 @@ def optax_multisteps(weights, batches):
 
 def _craftax_in_two_halves():
     """The environment's step without its reset, and the reset. They draw the same random numbers as `env.step`."""
-    env, params = workloads.craftax()
+    env, params = benchmark.craftax()
 
     def advance(key, state):
         action_key, key = jax.random.split(key)
@@ -212,7 +213,7 @@ BY_PROGRAM["scanned_layers"] = restacked_caches
 @twin
 def distilgpt2(params, prompt):
     """GPT-2 on one sequence, written out, with each weight read as it is stored."""
-    model, length = params["transformer"], workloads.GPT2_LENGTH
+    model, length = params["transformer"], benchmark.GPT2_LENGTH
     words, blocks = model["wte"]["embedding"], [model["h"][str(n)] for n in range(len(model["h"]))]
 
     def affine(layer, x):

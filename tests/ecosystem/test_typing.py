@@ -27,7 +27,7 @@ Model().method("wrong")
 
 
 def test_wrong_calls_are_the_only_errors(monkeypatch, tmp_path):
-    monkeypatch.chdir(pathlib.Path(__file__).parent.parent)
+    monkeypatch.chdir(pathlib.Path(__file__).parents[2])
     # Not `-c`, whose module `__main__` joins an import cycle wherever IPython is installed.
     (file := tmp_path / "user.py").write_text(PROGRAM)
     report = api.run(["--config-file=", "--follow-imports=silent", "--disable-error-code=empty-body", str(file)])[0]

@@ -4,7 +4,7 @@
 #   PYTHON       the interpreter (default: python3)
 #   JAX_VERSION  the release of JAX (default: the newest for that interpreter)
 
-cd "$(dirname "${BASH_SOURCE[0]}")/.."
+cd "$(dirname "${BASH_SOURCE[0]}")/../.."
 
 use_environment() {
   local python=${PYTHON:-python3} pins=()

@@ -5,9 +5,10 @@ import os
 
 import jax
 import jax.numpy as jnp
-import workloads
 from jax import lax
-from workloads import KEY, Workload, random
+
+from workloads import benchmark
+from workloads.benchmark import KEY, Workload, random
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
 
@@ -72,7 +73,7 @@ def flax_nnx_causal_attention():
     return Workload(lambda state, x: jax.grad(loss)(state, x)["query"], (state, random(8, 64, 64)))
 
 
-program(workloads.flax_decode)
+program(benchmark.flax_decode)
 
 
 @program
@@ -99,7 +100,7 @@ def equinox_gru_with_resets():
     return Workload(jax.grad(lambda *args: jax.vmap(run, (None, 0, 0))(*args).sum()), args)
 
 
-program(workloads.optax_multisteps)
+program(benchmark.optax_multisteps)
 
 
 @program
@@ -107,7 +108,7 @@ def optax_apply_if_finite():
     import optax
 
     optimizer = optax.apply_if_finite(optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(0.1, momentum=0.9)), 3)
-    return _descend(lambda w, x: workloads.layers(x, w).var(), random(256, 256) / 16, optimizer, random(8, 32, 256))
+    return _descend(lambda w, x: benchmark.layers(x, w).var(), random(256, 256) / 16, optimizer, random(8, 32, 256))
 
 
 @program
@@ -253,10 +254,10 @@ def brax_hopper():
 def _gymnax(name):
     import gymnax
 
-    return workloads.rollout(*gymnax.make(name), steps=30, lanes=128)
+    return benchmark.rollout(*gymnax.make(name), steps=30, lanes=128)
 
 
-program(workloads.cartpole)
+program(benchmark.cartpole)
 
 
 @program
@@ -271,7 +272,7 @@ def gymnax_four_rooms():
 
 @program
 def craftax_8_worlds():
-    return workloads.rollout(*workloads.craftax(), steps=5, lanes=8)
+    return benchmark.rollout(*benchmark.craftax(), steps=5, lanes=8)
 
 
 @program

@@ -244,7 +244,8 @@ def test_a_long_chain_nests_only_so_deep():
             x = jnp.where(flag, jnp.tanh(x @ W), 0.0)
         return x
 
-    assert count(rewritten(PASS, fun, [True] * 100, X), "cond") == 16
+    assert count(rewritten(PASS, fun, [True] * 20, X), "cond") == 16
+    assert count(rewritten(PASS, fun, [True] * 300, X), "cond") <= 3
 
 
 def test_optax_multisteps():

@@ -1,0 +1,1 @@
+"""How the benchmarks time programs and show the results."""

@@ -1,0 +1,146 @@
+"""What the default passes decide on each platform. Nothing runs, so the programs have real sizes."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+from jaxpasses import explain
+
+
+def floats(*shape, dtype=jnp.float32):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def flags(*shape):
+    return jax.ShapeDtypeStruct(shape, bool)
+
+
+def layers(x, w, count=2):
+    for _ in range(count):
+        x = jnp.tanh(x @ w)
+    return x
+
+
+def scalar_select(rows, width):
+    return lambda p, x, w: jnp.where(p, layers(x, w), x), flags(), floats(rows, width), floats(width, width)
+
+
+def lane_select(rows, width, others=0):
+    def fun(p, x, w):
+        return layers(jnp.where(p[:, None], layers(x, w), x), w, others)
+
+    return fun, flags(rows), floats(rows, width), floats(width, width)
+
+
+def nested_lane_select(depth):
+    fun, *args = lane_select(1024, 256)
+
+    def nested(level, p, x, w):
+        def at(i):
+            return fun(p, x, w) if i == depth else lax.cond(level[i], lambda: at(i + 1), lambda: x)
+
+        return at(0)
+
+    return nested, flags(depth), *args
+
+
+def chained_conds(size):
+    def fun(p, x):
+        return lax.cond(p, jnp.sin, jnp.abs, lax.cond(p, jnp.cos, jnp.exp, x) + 1)
+
+    return fun, flags(), floats(size)
+
+
+def selected_write(rows, length):
+    def fun(p, buffer, i):
+        return jnp.where(p[:, None], buffer.at[:, i].set(1), buffer)
+
+    return fun, flags(rows), floats(rows, length), floats(dtype=jnp.int32)
+
+
+def restacking(size):
+    def fun(stack):
+        return lax.fori_loop(0, 9, lambda _, s: jnp.stack([s[1] + 1, s[0] / 2]), stack)
+
+    return fun, floats(2, size)
+
+
+def tied_head(rows, width):
+    return lambda x, w: x @ w.T, floats(rows, width), floats(width, width)
+
+
+def decoder(batch, length):
+    def fun(x):
+        def step(i, state):
+            k, v = (cache.at[:, i].set(state[0]) for cache in state[1:])
+            mask = (jnp.arange(length) <= i)[None, None, None]
+            return jax.nn.dot_product_attention(state[0][:, None], k, v, mask=mask)[:, 0], k, v
+
+        return lax.fori_loop(0, length, step, (x, *[jnp.zeros((batch, length, *x.shape[1:]))] * 2))[0]
+
+    return fun, floats(batch, 8, 64)
+
+
+def vmapped_cond(rows, width):
+    def one(p, x, w):
+        return lax.cond(p, lambda: x @ w, lambda: -x)
+
+    return jax.vmap(one, (0, 0, None)), flags(rows), floats(rows, width), floats(width, width)
+
+
+# The program, and the passes that change it on CPU, GPU and TPU.
+DECISIONS = {
+    "tiny_select": (scalar_select(2, 4), "", "", ""),
+    "small_select": (scalar_select(64, 128), "FunctionalizeConds", "", ""),
+    "large_select": (scalar_select(4096, 4096), *["FunctionalizeConds"] * 3),
+    "tiny_lanes": (lane_select(8, 4), "", "", ""),
+    "small_lanes": (lane_select(512, 256), "CompactLanes", "", ""),
+    "large_lanes": (lane_select(16384, 4096), *["CompactLanes"] * 3),
+    "lanes_in_a_long_model": (lane_select(512, 256, others=60), "", "", ""),
+    "lanes_in_three_branches": (nested_lane_select(3), "CompactLanes", "", ""),
+    "lanes_in_four_branches": (nested_lane_select(4), "", "", ""),
+    "chained_conds": (chained_conds(16), *["MergeConds"] * 3),
+    "tiny_write": (selected_write(4, 8), "", "", ""),
+    "small_write": (selected_write(32, 4096), "NarrowSelects", "", "NarrowSelects"),
+    "large_write": (selected_write(1024, 4096), *["NarrowSelects"] * 3),
+    "tiny_stack": (restacking(16), "", "", ""),
+    "large_stack": (restacking(2**22), *["SplitStackedCarries"] * 3),
+    "head_of_one_row": (tied_head(1, 1024), "FoldTransposes", "", ""),
+    "head_of_many_rows": (tied_head(8, 1024), "", "", ""),
+    "tiny_head": (tied_head(1, 16), "", "", ""),
+    "short_cache": (decoder(2, 16), "TransposeKVCache", "", ""),
+    "long_cache": (decoder(8, 1024), "TransposeKVCache WindowAttention", "", ""),
+    "huge_cache": (decoder(64, 32768), "TransposeKVCache WindowAttention", *["WindowAttention"] * 2),
+    "vmapped_cond": (vmapped_cond(8, 16), *["ShareOperands"] * 3),
+}
+PLATFORMS = ["cpu", "gpu", "tpu"]
+
+
+def applied(program, platform):
+    fun, *args = program
+    remarks = explain(fun, platform=platform)(*args).remarks
+    # Whether attention holds a transpose to fold depends on JAX's release.
+    ignored = ["Simplify", "FoldTransposes"] if "decoder" in fun.__qualname__ else ["Simplify"]
+    return [remark for remark in remarks if remark.applied and remark.pass_name not in ignored]
+
+
+@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("name", DECISIONS)
+def test_decision(name, platform):
+    program, *expected = DECISIONS[name]
+    assert {one.pass_name for one in applied(program, platform)} == set(expected[PLATFORMS.index(platform)].split())
+
+
+def test_compaction_gives_way_before_most_lanes_are_flagged():
+    (remark,) = applied(lane_select(512, 256), "cpu")
+    chunk, most = map(int, re.search(r"(\d+) at a time, when up to (\d+)", remark.message).groups())
+    assert 8 <= chunk <= 128 <= most <= 384
+
+
+def test_windows_are_short_and_few():
+    (remark,) = [one for one in applied(decoder(8, 4096), "cpu") if one.pass_name == "WindowAttention"]
+    windows = list(map(int, re.search(r"only ([\d, ]+) of", remark.message)[1].split(",")))
+    assert 3 <= len(windows) <= 5 and 32 <= min(windows) <= 64 and max(windows) in (1024, 2048)

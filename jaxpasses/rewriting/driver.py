@@ -14,6 +14,9 @@ from jaxpasses.rewriting.rewrite import Hazard, Note, Refusal, Rewrite
 from jaxpasses.rewriting.rules import Rule, Site
 from jaxpasses.targets import compiling
 
+# What each body became, by what was known of its inputs.
+_Done = dict[object, dict[object, ir.Jaxpr]]
+
 
 @dataclasses.dataclass
 class Driver:
@@ -45,35 +48,40 @@ class Driver:
         graph = driver._apply(rule, Graph(jaxpr, differentiable=self.context.differentiable))
         return graph.jaxpr, driver.notes
 
-    def _visit(self, graph: Graph, rules: Sequence[Rule], name: object, done: dict[object, ir.Jaxpr]) -> ir.Jaxpr:
+    def _visit(self, graph: Graph, rules: Sequence[Rule], name: object, done: _Done) -> ir.Jaxpr:
         """A body with several callers is rewritten once and stays shared, unless they know different things of it."""
         jaxpr, within = graph.jaxpr, ir.primitives_within(graph.jaxpr)
         if not any(rule.primitives is None or not within.isdisjoint(rule.primitives) for rule in rules):
             return jaxpr
+        # What was known of its inputs whenever it was left alone, or None if nothing was asked.
         idle = memo.recall(jaxpr, (Driver, name, graph.scope), list[object])
         if idle and (None in idle or graph.known_inputs in idle):
             return jaxpr
-        key = jaxpr.jaxpr, *map(id, jaxpr.consts), graph.scope
-        if (key, None) in done:
-            return done[key, None]
-        if key in done and (key, graph.known_inputs) in done:
-            return done[key, graph.known_inputs]
+        earlier = done.setdefault((jaxpr.jaxpr, *map(id, jaxpr.consts), graph.scope), {})
+        if earlier and (found := earlier.get(None) or earlier.get(graph.known_inputs)):
+            return found
 
         graphs = [graph]
+        is_inside_first = any(rule.inside_first for rule in rules)
+        if is_inside_first:
+            graphs.append(graph.replaced_by(self._descend(graph, rules, name, done)))
         for rule in rules:
             graphs.append(self._apply(rule, graphs[-1]))
+        result = graphs[-1].jaxpr if is_inside_first else self._descend(graphs[-1], rules, name, done)
 
-        def descend(body: ir.Body) -> ir.Jaxpr:
-            entering = [rule for rule in rules if _enters(rule, body.parent)]
-            return self._visit(graphs[-1].enter(body), entering, name, done) if entering else body.jaxpr
-
-        result = ir.rewrite_nested(graphs[-1].jaxpr, descend)
         known = graph.known_inputs if any(one.has_looked_outside for one in graphs) else None
         if result is jaxpr:
             idle.append(known)
         else:
-            done[key] = done[key, known] = result
+            earlier[known] = result
         return result
+
+    def _descend(self, graph: Graph, rules: Sequence[Rule], name: object, done: _Done) -> ir.Jaxpr:
+        def visit(body: ir.Body) -> ir.Jaxpr:
+            entering = [rule for rule in rules if _enters(rule, body.parent)]
+            return self._visit(graph.enter(body), entering, name, done) if entering else body.jaxpr
+
+        return ir.rewrite_nested(graph.jaxpr, visit)
 
     def _apply(self, rule: Rule, graph: Graph) -> Graph:
         while self._is_shown(rule, graph):

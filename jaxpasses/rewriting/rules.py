@@ -26,6 +26,7 @@ class Rule:
         min_gain: How many times its cost a rewrite must save. 0 takes every legal chance.
         repeats: Whether its own rewrites can give it more to do.
         nests: Whether all its rewrites put code one branch deeper.
+        inside_first: Whether to rewrite bodies before what holds them, and so never to see its own new code.
         enters: Whether to go into the bodies of an equation.
         avoids: Equations with these marks neither match nor are entered.
     """
@@ -35,6 +36,7 @@ class Rule:
     min_gain: float = 1.0
     repeats: bool = False
     nests: bool = False
+    inside_first: bool = False
     enters: Callable[[ir.Eqn], bool] = lambda eqn: True
     avoids: Collection[Mark] = ()
 

@@ -60,7 +60,7 @@ class UserPass(Pass):
         return self.__name__
 
     def _rules(self, target: Target) -> Sequence[Rule]:
-        return [Rule.for_each(self._primitives, self._checked_proposal)]
+        return [Rule.for_each(self._primitives, self._checked_proposal, inside_first=True)]
 
     def _lost_callback(self, before: ir.Jaxpr, after: ir.Jaxpr) -> Note | None:
         """A rule that may change results may also mean to drop a callback."""

@@ -39,7 +39,7 @@ def test_a_hazard_becomes_a_refusal_where_it_matters(hazard, context, reason):
 
 
 def test_code_without_a_derivative_borrows_the_old_one():
-    one = sin_to_cos(hazards=Hazard.NO_DERIVATIVE, fun=lambda x: lax.stop_gradient(jnp.sin(x)))
+    one = sin_to_cos(hazards=Hazard.NO_DERIVATIVE, fun=lambda x: lax.stop_gradient(jnp.cos(x - np.pi / 2)))
     after = rewritten(one, jnp.sin, 1.0)
     assert_close(jax.grad(lambda x: ir.evaluate(after, [x])[0])(1.0), jnp.cos(1.0))
 

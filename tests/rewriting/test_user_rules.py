@@ -97,6 +97,11 @@ def test_a_rule_that_changes_results_runs_once_and_under_a_derivative():
     assert_close((fast(1.0), jax.grad(fast)(1.0)), (2 * jnp.sin(1.0), 2 * jnp.cos(1.0)))
 
 
+def test_a_rule_does_not_see_its_own_code():
+    guarded = rule("log")(lambda eqn, graph: Rewrite(lambda x: lax.cond(x > 0, jnp.log, jnp.zeros_like, x), eqn.invars))
+    assert count(rewritten(guarded, lambda xs: lax.map(jnp.log, xs), X[0]), "cond") == 1
+
+
 def test_a_rule_for_speed_is_repeated_and_skipped_under_a_derivative():
     @rule(["pow "], speed_only=True)
     def halve(eqn, graph):

@@ -43,6 +43,8 @@ class Context:
     _: dataclasses.KW_ONLY
     differentiable: bool = True
     pass_name: str = "pass"
+    # Whether the program is one step of a loop that its caller holds.
+    _in_callers_loop: bool = dataclasses.field(default=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.platform, str):

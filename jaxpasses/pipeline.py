@@ -69,8 +69,9 @@ class Pipeline:
             return False
         return other.strict == self.strict and other.passes == self.passes and all(map(_only_speeds_up, self.passes))
 
-    def for_lowering(self, jaxpr: ir.Jaxpr, platform: str, device_count: int) -> ir.Jaxpr:
-        return self.run(jaxpr, Context(platform, device_count, self.strict, differentiable=False))
+    def for_lowering(self, jaxpr: ir.Jaxpr, platform: str, device_count: int, in_loop: bool) -> ir.Jaxpr:
+        context = Context(platform, device_count, self.strict, differentiable=False, _in_callers_loop=in_loop)
+        return self.run(jaxpr, context)
 
     def for_interpreter(self, jaxpr: ir.Jaxpr) -> ir.Jaxpr:
         """Under an outer derivative a branch may cost time, so only passes that change meaning run."""

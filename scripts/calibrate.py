@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxpasses import targets
+from jaxpasses import ir, targets
 
 KEY = jax.random.key(0)
 
@@ -31,6 +31,12 @@ OPERATIONS = {
     "sin": repeated(jnp.sin),
     "pow": repeated(lambda x: (x * x + 1) ** -0.3),
     "integer division": lambda x: ((x * 999).astype(jnp.int32) // (indices(x).reshape(x.shape) + 1)).astype(x.dtype),
+    "exp": repeated(lambda x: jnp.exp(-x * x)),
+    "division": repeated(lambda x: 1 / (x * x + 1)),
+    "log1p": repeated(lambda x: jnp.log1p(x * x + 1)),
+    "igamma": lambda x: lax.igamma(2.5, x * x + 1),
+    "transpose": lambda x: x.T,
+    "top_k": lambda x: x + lax.top_k(x, 8)[0].sum(1, keepdims=True) / 1e3,
     "matmul": lambda x: x @ x / len(x),
     "row sums": lambda x: x - x.sum(1, keepdims=True) / len(x),
     "argmax": lambda x: x + x.argmax(1, keepdims=True),
@@ -62,7 +68,10 @@ def main():
         cells = []
         for n, trips in sizes.items():
             x = jax.random.normal(KEY, (n, n))
-            times = measure(fun, x, trips), machine.total(jax.make_jaxpr(fun)(x).eqns)
+            times = (
+                measure(fun, x, trips),
+                machine.timing(ir.flatten(jax.make_jaxpr(fun)(x), differentiable=False)).of_body,
+            )
             cells.append(" / ".join(map(targets.format_seconds, times)))
         print(f"{name:20}", *(f"{cell:>22}" for cell in cells), flush=True)
 

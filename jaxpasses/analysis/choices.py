@@ -25,7 +25,7 @@ _FAR_APART = 64  # equations
 Kind = Literal["cond", "select", "gate"]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Choice:
     """An equation that needs only some of its operands, depending on a predicate.
 

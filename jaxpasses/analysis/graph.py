@@ -21,13 +21,18 @@ class Graph:
     """
 
     def __init__(
-        self, jaxpr: ir.Jaxpr, *, differentiable: bool = True, outer: tuple[Graph, ir.Body] | None = None
+        self,
+        jaxpr: ir.Jaxpr,
+        *,
+        differentiable: bool = True,
+        outer: tuple[Graph, ir.Body] | None = None,
+        in_callers_loop: bool = False,
     ) -> None:
         self.jaxpr = jaxpr
         self.eqns: Sequence[ir.Eqn] = jaxpr.eqns
         self.differentiable = differentiable
         self.outer = outer
-        self.scope: ir.Scope = outer[0].scope.enter(outer[1]) if outer else ir.Scope()
+        self.scope: ir.Scope = outer[0].scope.enter(outer[1]) if outer else ir.Scope(in_callers_loop=in_callers_loop)
         self.has_looked_outside = False
 
     def constant(self, atom: ir.Atom) -> float | None:
@@ -64,7 +69,10 @@ class Graph:
 
     def replaced_by(self, jaxpr: ir.Jaxpr) -> Graph:
         """The graph of a rewritten form of this body, which has the same inputs."""
-        return self if jaxpr is self.jaxpr else Graph(jaxpr, differentiable=self.differentiable, outer=self.outer)
+        if jaxpr is self.jaxpr:
+            return self
+        in_loop = self.scope.in_callers_loop
+        return Graph(jaxpr, differentiable=self.differentiable, outer=self.outer, in_callers_loop=in_loop)
 
     @functools.cached_property
     def order(self) -> Dependences:

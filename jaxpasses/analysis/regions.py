@@ -222,6 +222,8 @@ def expansion(var: ir.Var, graph: Graph, depth: int = _DEEPEST_EXPANSION) -> lis
     if eqn.primitive.name not in families.CHEAP_ELEMENTWISE and eqn.primitive.name not in families.VIEWS:
         return []
     nodes = [node]
+    if eqn.primitive.name == "transpose" and isinstance(eqn.invars[0], ir.Var):  # which a product reads as it is
+        return nodes + expansion(eqn.invars[0], graph, depth - 1)
     for operand in eqn.invars:
         earlier = expansion(operand, graph, depth - 1) if isinstance(operand, ir.Var) else []
         is_number = isinstance(operand, ir.Literal) and not ir.shape(operand)

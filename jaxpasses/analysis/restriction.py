@@ -12,9 +12,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxpasses import ir
-from jaxpasses.analysis.axes import Labels
+from jaxpasses.analysis.axes import Labels, contract
 from jaxpasses.analysis.demand import Demand
 from jaxpasses.analysis.parts import Axes, Rows, Window
+from jaxpasses.analysis.views import Step
 
 if TYPE_CHECKING:
     from jaxpasses.analysis.graph import Graph
@@ -54,9 +55,7 @@ class Restriction:
         read: list[ir.Atom] = [var for var, _ in self.taken]
         for node, cut in self.partial:
             eqn = self.graph.eqns[node]
-            for atom, labels in zip(eqn.invars, self.graph.axes[eqn].operands):
-                if cut.keys().isdisjoint(labels):
-                    read.append(atom)
+            read += [atom for atom, labels in _operands(eqn, cut, self.graph) if cut.keys().isdisjoint(labels)]
         return ir.free_variables(self.whole_eqns(), read)
 
     def on_window(self, values: ir.Values, window: Window) -> list[Any]:
@@ -88,10 +87,14 @@ class Restriction:
         for node, cut in self.partial:
             eqn = self.graph.eqns[node]
             signature = table[eqn]
-            operands = [part(atom, _axes(labels, cut, rank)) for atom, labels in zip(eqn.invars, signature.operands)]
+            atoms, operand_labels = zip(*_operands(eqn, cut, self.graph)) if eqn.invars else ((), ())
+            operands = [part(atom, _axes(labels, cut, rank)) for atom, labels in zip(atoms, operand_labels)]
             scales = {label: Fraction(size, self.counts[i]) for label, i in cut.items()}
             with ir.located_at(eqn):
-                results = table.resize(eqn, operands, scales)
+                if list(atoms) == list(eqn.invars):
+                    results = table.resize(eqn, operands, scales)
+                else:
+                    results = [contract(eqn, operands, operand_labels, signature.results[0])]
             for var, labels, result in zip(eqn.outvars, signature.results, results):
                 parts[var, _axes(labels, cut, rank)] = result
         return [part(atom, axes) for atom, axes in self.wanted]
@@ -213,8 +216,22 @@ class _Planner:
         self.partial.append((node, cut))
         self.demand.take_in(node)
         self.made.update((var, _axes(labels, cut, rank)) for var, labels in zip(eqn.outvars, signature.results))
-        for atom, labels in zip(eqn.invars, signature.operands):
+        for atom, labels in _operands(eqn, cut, self.graph):
             self.demand.ask(atom, _axes(labels, cut, rank))
+
+
+def _operands(eqn: ir.Eqn, cut: _Cut, graph: Graph) -> list[tuple[ir.Atom, Any]]:
+    """What a cut equation reads, with the labels of each.
+
+    A product reads a shared matrix as it is stored. Its transpose would be moved out of a loop, and stored too.
+    """
+    operands: list[tuple[ir.Atom, Any]] = list(zip(eqn.invars, graph.axes[eqn].operands))
+    if eqn.primitive.name == "dot_general":
+        for i, (atom, labels) in enumerate(operands):
+            if cut.keys().isdisjoint(labels) and ir.is_unsharded(atom):
+                stored = graph.view(atom, Step.TRANSPOSE)
+                operands[i] = stored.source, tuple(stored.labels(labels))
+    return operands
 
 
 def _axes(labels: Labels, cut: _Cut, rank: int) -> Axes:

@@ -69,6 +69,8 @@ class Scope:
     branch_depth: int = 0
     # How often it runs for each run of the program, if every branch is taken.
     runs: int = 1
+    # Whether it is the whole program, and one step of a loop that its caller holds.
+    in_callers_loop: bool = False
 
     def enter(self, body: Body) -> Scope:
         name = body.parent.primitive.name

@@ -19,7 +19,7 @@ from jax.extend import core
 from jax.extend.core import primitives
 from jax.interpreters import mlir
 
-from jaxpasses.ir import build, read
+from jaxpasses.ir import build, private, read
 from jaxpasses.ir.flatten import inline_calls
 from jaxpasses.ir.read import Eqn, Jaxpr
 from jaxpasses.ir.settings import standard_settings
@@ -28,7 +28,7 @@ from jaxpasses.ir.settings import standard_settings
 class Rewriter(Protocol):
     """What a deferred call does to its body. It must be hashable."""
 
-    def for_lowering(self, jaxpr: Jaxpr, platform: str, device_count: int) -> Jaxpr: ...
+    def for_lowering(self, jaxpr: Jaxpr, platform: str, device_count: int, in_loop: bool) -> Jaxpr: ...
 
     def for_interpreter(self, jaxpr: Jaxpr) -> Jaxpr: ...
 
@@ -167,9 +167,10 @@ def _abstract_eval(*_: Any, call_jaxpr: Jaxpr, rewriter: Rewriter) -> tuple[list
 def _lower(ctx: Any, *args: Any, call_jaxpr: Jaxpr, rewriter: Rewriter, platform: str = "unknown") -> Any:
     axes = ctx.module_context.axis_context
     devices = axes.mesh.size if isinstance(axes, mlir.SPMDAxisContext) else axes.num_devices
+    in_loop = private.is_lowering_a_loop()
 
     def rewritten(*operands: Any) -> list[Any]:
-        jaxpr = rewriter.for_lowering(call_jaxpr, platform, devices)
+        jaxpr = rewriter.for_lowering(call_jaxpr, platform, devices, in_loop)
         with standard_settings(jaxpr):
             return build.evaluate(jaxpr, operands)
 

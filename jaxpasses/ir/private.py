@@ -6,6 +6,7 @@ their tables. Without that primitive, passes would have to run before an outer `
 result many times slower than jit.
 """
 
+import traceback
 from typing import Any
 
 from jax._src.checkify import error_checks as checkify_rules
@@ -21,3 +22,8 @@ def argument_options(jitted: Any) -> dict[str, Any]:
     """The static and donated arguments of a jitted function, which has no public way to tell them."""
     names = "static_argnums", "static_argnames", "donate_argnums", "donate_argnames"
     return {name: getattr(jitted._jit_info, name) for name in names}
+
+
+def is_lowering_a_loop() -> bool:
+    """Whether JAX is lowering the body of a scan or a while loop. A lowering rule is told nothing of its callers."""
+    return any(frame.f_code.co_name == "_while_lowering" for frame, _ in traceback.walk_stack(None))

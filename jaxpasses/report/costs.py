@@ -53,7 +53,7 @@ def _spans(
         source = caller if (own := ir.source(eqn)) == "unknown" else own
         in_chunk = is_chunk or FLAGGED_LANES.is_on(eqn)
         inner = [_spans(body.jaxpr, target, group_of, source, in_chunk) for body in ir.bodies(eqn)]
-        seconds = target.overhead(eqn) if inner else target.seconds(eqn)
+        seconds = target.overhead(eqn) if inner else target.timing(jaxpr).seconds(eqn)
         # A loop over flagged lanes may find none, and is not taken where running all lanes would be faster.
         fewest, trips = (0, 1) if in_chunk and eqn.primitive.name == "while" else [ir.trip_count(eqn)] * 2
         add(group_of(source), seconds * fewest, seconds * trips)

@@ -14,18 +14,20 @@ from jaxpasses import ir
 from jaxpasses.analysis.choices import Choice
 from jaxpasses.analysis.regions import Plan, Region, with_expansions
 from jaxpasses.rewriting.rewrite import Hazard, Rewrite
+from jaxpasses.targets import Target, branches, in_place
 
 
-def into_branches(plan: Plan, remark: str, at: ir.Eqn, **details: Any) -> Rewrite:
+def into_branches(plan: Plan, target: Target, remark: str, at: ir.Eqn) -> Rewrite:
     """The rewrite that puts one branch in the place of each region."""
-    first, *others = map(_into_branch, plan.regions)
+    first, *others = (_into_branch(region, target) for region in plan.regions)
     hazards = Hazard.BRANCHES | Hazard.NESTS
     if any(choice.drops_nan for choice in plan.choices):
         hazards |= Hazard.DROPS_NAN
-    return dataclasses.replace(first, remark=remark, at=at, companions=others, hazards=hazards, **details)
+    price = functools.partial(branches.one_branch, plan)
+    return dataclasses.replace(first, remark=remark, at=at, companions=others, hazards=hazards, price=price)
 
 
-def _into_branch(region: Region) -> Rewrite:
+def _into_branch(region: Region, target: Target) -> Rewrite:
     graph, first = region.graph, region.choices[0]
     nodes = with_expansions(graph, region.nodes)
     inputs = [first.selector, *ir.free_variables([graph.eqns[node] for node in nodes])]
@@ -33,14 +35,17 @@ def _into_branch(region: Region) -> Rewrite:
     outputs = [var for node in always for var in graph.eqns[node].outvars if not ir.is_dropped(var)]
     outputs += region.residuals
 
-    def run_case(case: int, outer: ir.Values) -> list[Any]:
+    def run_case(case: int, outer: ir.Values, copied: set[ir.Var]) -> list[Any]:
         values = outer.fork()
         _run_case(region, nodes, case, values)
-        return [values[var] if var in values else ir.full_like(var, 0) for var in outputs]
+        results = [values[var] if var in values else ir.full_like(var, 0) for var in outputs]
+        given = set(map(id, outer.values()))
+        return [written_anew(x) if var in copied and id(x) in given else x for var, x in zip(outputs, results)]
 
     def branch(values: ir.Values) -> list[Any]:
-        cases = [functools.partial(run_case, case, values) for case in range(region.case_count)]
-        return switch_on(first, values, cases)
+        copied = in_place.copied_beforehand(region, target)
+        cases = [functools.partial(run_case, case, values, copied) for case in range(region.case_count)]
+        return switch_on(first, values, cases, in_place.first_case(region, target))
 
     return Rewrite.replaying(branch, inputs, at=first.eqn, replaces=region.nodes, outputs=outputs)
 
@@ -67,16 +72,27 @@ def _run_case(region: Region, nodes: Sequence[int], case: int, values: ir.Values
     values.replay(needed, rule)
 
 
-def switch_on(choice: Choice, values: ir.Values, cases: Sequence[Any]) -> list[Any]:
-    """Run the one of `cases` that the predicate of `choice` picks."""
+def switch_on(choice: Choice, values: ir.Values, cases: Sequence[Any], first: int = 0) -> list[Any]:
+    """Run the one of `cases` that the predicate of `choice` picks. The case `first` becomes the first branch."""
     selector = jnp.asarray(values.read(choice.selector))
     if selector.ndim:
         selector = selector[(0,) * selector.ndim]
+    ordered = [*cases[first:], *cases[:first]]
     if len(cases) > 2:
-        return lax.switch(case_number(selector, len(cases)), cases)
+        case = case_number(selector, len(cases))
+        return lax.switch((case + (len(cases) - first)) % len(cases) if first else case, ordered)
+    is_set = selector if selector.dtype == jnp.bool_ else selector > 0
     is_negated = choice.value_of(choice.selector, 1) == 0
-    if_zero, if_one = cases[::-1] if is_negated else cases
-    return lax.cond(selector if selector.dtype == jnp.bool_ else selector > 0, if_one, if_zero)
+    is_set_in_first = (first == 1) != is_negated
+    return lax.cond(lax.bitwise_not(is_set) if is_set_in_first else is_set, ordered[1], ordered[0])
+
+
+def written_anew(value: Any) -> Any:
+    """The same floats, as a result that XLA computes into a buffer of its own. It would drop a plain copy."""
+    if not jnp.issubdtype(jnp.result_type(value), jnp.floating):
+        return value
+    widest = jnp.finfo(jnp.float64)
+    return lax.reduce_precision(value, widest.nexp, widest.nmant)
 
 
 def case_number(which: Any, count: int) -> Any:

@@ -12,7 +12,7 @@ from jaxpasses.context import Context
 from jaxpasses.rewriting import guards, replacing
 from jaxpasses.rewriting.rewrite import Hazard, Note, Refusal, Rewrite
 from jaxpasses.rewriting.rules import Rule, Site
-from jaxpasses.targets import compiling
+from jaxpasses.targets import Gain, compiling, worst_case
 
 # What each body became, by what was known of its inputs.
 _Done = dict[object, dict[object, ir.Jaxpr]]
@@ -33,6 +33,7 @@ class Driver:
     def __post_init__(self) -> None:
         self.target = targets.for_platform(self.context.platform)
         self.budget = compiling.Budget(self.program, self.target)
+        self.losses = memo.shared(worst_case.Losses)
 
     def run(self, rules: Sequence[Rule], name: object) -> ir.Jaxpr:
         """Apply each rule to the program, then to the bodies of what results, and so on down.
@@ -40,7 +41,8 @@ class Driver:
         Args:
             name: The same for two runs only if their rules are. A body that they left alone is not shown again.
         """
-        graph = Graph(self.program, differentiable=self.context.differentiable)
+        context = self.context
+        graph = Graph(self.program, differentiable=context.differentiable, in_callers_loop=context._in_callers_loop)
         return self._visit(graph, rules, name, {})
 
     def trial(self, rule: Rule, jaxpr: ir.Jaxpr) -> tuple[ir.Jaxpr, list[Note]]:
@@ -109,9 +111,11 @@ class Driver:
                     continue
                 if Hazard.NESTS in proposal.hazards and not self.budget.allows_nesting(site.graph):
                     continue
-                refusal = self._refusal(proposal, site)
+                gain = proposal.price(self.target) if proposal.price else None
+                refusal = self._refusal(proposal, gain, site)
                 if refusal is None:
                     site.claim(nodes)
+                    self.losses.share += site.share_lost(gain) if gain and site.rule.min_gain else 0.0
                     chosen.append(proposal)
                     continue
                 proposal = refusal
@@ -119,14 +123,16 @@ class Driver:
                 self.notes.append(Note(_at(proposal), proposal.reason, applied=False))
         return chosen
 
-    def _refusal(self, rewrite: Rewrite, site: Site) -> Refusal | None:
+    def _refusal(self, rewrite: Rewrite, gain: Gain | None, site: Site) -> Refusal | None:
         """Why not to apply a rewrite. The reason is empty if it is too small a matter for a remark."""
-        gain = rewrite.price(self.target) if rewrite.price else None
-        if rewrite.price and gain and not site.pays(gain):
+        if rewrite.price and gain and not gain.pays(site.rule.min_gain):
             # Whether it is worth a remark should not depend on the platform.
             on_cpu = rewrite.price(targets.for_platform("cpu"))
             return Refusal(gain.shortfall() if on_cpu.is_notable else "", at=rewrite.at)
         if reason := guards.objection(rewrite.hazards, _at(rewrite), self.context):
+            return Refusal(reason, at=rewrite.at)
+        if gain and not site.pays(gain):
+            reason = f"on data that lets it skip nothing, the rewrite would cost {site.share_lost(gain):.0%} more time"
             return Refusal(reason, at=rewrite.at)
         if gain and rewrite.growth and site.rule.min_gain and rewrite.growth > site.code_allowance(gain.saving):
             return Refusal("too small a share of the program's time to repay compiling it again", at=rewrite.at)

@@ -11,6 +11,7 @@ from jaxpasses import ir
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.marks import ALL_LANES
 from jaxpasses.rewriting.rewrite import Hazard, Rewrite
+from jaxpasses.targets import hoisting
 
 
 def all_nodes(rewrite: Rewrite, graph: Graph) -> list[int]:
@@ -36,6 +37,8 @@ def replace(graph: Graph, rewrites: Sequence[Rewrite]) -> tuple[ir.Jaxpr, Sequen
 
 def _rebuild(graph: Graph, steps: Sequence[tuple[int, ...]], parts: dict[tuple[int, ...], Rewrite]) -> ir.Jaxpr:
     builder = ir.Builder(graph.jaxpr)
+    has_branches = any(Hazard.BRANCHES in rewrite.hazards for rewrite in parts.values())
+    constants = hoisting.large_constants(graph) if has_branches else set()
     for step in steps:
         if (rewrite := parts.get(step)) is None:
             builder.keep(graph.eqns[step[0]])
@@ -43,7 +46,7 @@ def _rebuild(graph: Graph, steps: Sequence[tuple[int, ...]], parts: dict[tuple[i
         at, old = rewrite.at, [graph.eqns[node] for node in step]
         assert at is not None
         outputs = at.outvars if rewrite.outputs is None else rewrite.outputs
-        code, inputs = _code(rewrite, at), list(rewrite.inputs)
+        code, inputs = _code(rewrite, at, constants), list(rewrite.inputs)
         if Hazard.NO_DERIVATIVE in rewrite.hazards and graph.differentiable:
             code, inputs = _differentiated_as(old, outputs, code, inputs, at)
         builder.emit(outputs, inputs, code, at)
@@ -51,11 +54,19 @@ def _rebuild(graph: Graph, steps: Sequence[tuple[int, ...]], parts: dict[tuple[i
     return builder.finish()
 
 
-def _code(rewrite: Rewrite, at: ir.Eqn) -> ir.Jaxpr:
+def _code(rewrite: Rewrite, at: ir.Eqn, constants: set[ir.Var]) -> ir.Jaxpr:
     fun = rewrite.fun
     if isinstance(fun, ir.Jaxpr):
         return fun
-    return ir.trace_at(at, lambda *args: jax.tree.leaves(fun(*args)), rewrite.inputs)
+    # Behind a barrier, XLA does not copy a constant into each branch.
+    hidden = constants if Hazard.BRANCHES in rewrite.hazards else ()
+
+    def run(*args: Any) -> list[Any]:
+        is_hidden = [isinstance(atom, ir.Var) and atom in hidden for atom in rewrite.inputs]
+        operands = [jax.lax.optimization_barrier(x) if hide else x for x, hide in zip(args, is_hidden)]
+        return jax.tree.leaves(fun(*operands))
+
+    return ir.trace_at(at, run, rewrite.inputs)
 
 
 def _differentiated_as(

@@ -11,7 +11,8 @@ from jaxpasses import ir
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.marks import Mark
 from jaxpasses.rewriting.rewrite import Note, Proposal
-from jaxpasses.targets import Gain, Target
+from jaxpasses.targets import Gain, Target, hoisting, worst_case
+from jaxpasses.targets.timing import Timing
 
 if TYPE_CHECKING:
     from jaxpasses.rewriting.driver import Driver
@@ -78,8 +79,16 @@ class Site:
 
     @functools.cached_property
     def fixed(self) -> set[int]:
-        """The nodes that no further branch may take in: the claimed ones, and those that XLA moves out of a loop."""
-        return self.claimed | self.target.hoisted(self.graph)
+        """The nodes that no further branch may take in: the claimed ones, and those that XLA does only once."""
+        return self.claimed | hoisting.done_once(self.graph)
+
+    @functools.cached_property
+    def timing(self) -> Timing:
+        return self.target.timing(self.graph.jaxpr)
+
+    @functools.cached_property
+    def _least_time(self) -> float:
+        return worst_case.least_time(self.graph, self.target)
 
     def claim(self, nodes: Collection[int]) -> None:
         self.claimed.update(nodes)
@@ -87,11 +96,16 @@ class Site:
             self.fixed.update(nodes)
 
     def pays(self, gain: Gain) -> bool:
-        return gain.pays(self.rule.min_gain)
+        """Whether it wins enough on the data that it hopes for, and loses little enough on the worst."""
+        if not gain.pays(self.rule.min_gain):
+            return False
+        return not self.rule.min_gain or self._driver.losses.allow(self.share_lost(gain))
+
+    def share_lost(self, gain: Gain) -> float:
+        return gain.loss / self._least_time if gain.loss > 0 else 0.0
 
     def share_of_body(self, seconds: float) -> float:
-        total = self.target.body_time(self.graph.jaxpr)
-        return seconds / total if total else 0.0
+        return seconds / self.timing.of_body if self.timing.of_body else 0.0
 
     def share_of_program(self, seconds: float) -> float:
         """How much of the whole program's time it is to spend `seconds` on each run of this body."""

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from jaxpasses import ir
+from jaxpasses.analysis.restriction import Restriction
 from jaxpasses.targets import layouts
 from jaxpasses.targets.gain import Gain
 from jaxpasses.targets.target import Target
@@ -19,9 +20,17 @@ _MOST_WINDOWS = 5
 _BRANCHES_TO_CHOOSE, _KERNELS_TO_CHOOSE = 2, 6
 
 
-def windowing(eqns: Sequence[ir.Eqn], target: Target) -> Gain:
+def windowing(operands: Restriction, eqns: Sequence[ir.Eqn], results: Sequence[ir.Var], target: Target) -> Gain:
+    """At best it reads next to nothing. At worst the cache is full, and it runs as it did."""
+    timing = target.timing(operands.graph.jaxpr)
     choosing = _BRANCHES_TO_CHOOSE * target.branch + _KERNELS_TO_CHOOSE * target.kernel
-    return Gain(target.total(eqns), choosing)
+    storing = timing.to_store([*ir.free_variables(eqns), *results])
+    return Gain(timing.total(eqns) + _transposing(eqns, target), choosing, loss=choosing + storing)
+
+
+def _transposing(eqns: Sequence[ir.Eqn], target: Target) -> float:
+    copied = [dot.invars[layouts.larger_side(dot)] for dot in _products(eqns) if not layouts.reads_in_place(dot)]
+    return target.storing(copied) if target.platform == "cpu" else 0.0
 
 
 def has_few_queries(scores: ir.Atom, eqns: Sequence[ir.Eqn]) -> bool:

@@ -11,8 +11,7 @@ from jaxpasses.targets.target import Target
 # Each piece of a split carry is compiled by itself.
 MOST_PIECES = 256
 
-# A selected buffer is copied for the write, and both are read to make a third.
-_PASSES_OF_A_SELECT = 3
+_PASSES_OF_A_SELECT = 6
 # In cheap elementwise operations: to read an old element back, select it and write it.
 _TO_NARROW = 40
 # A write is narrow if the buffer is this many times as large: for a select, and for a scan's stacked input.
@@ -22,7 +21,8 @@ _NARROW_IN_SELECT, _NARROW_IN_STACK = 2, 4
 def narrowing(buffer: ir.Atom, writes: Sequence[ir.Eqn], target: Target) -> Gain:
     """Select what is written, and not the whole buffer."""
     written = sum(ir.size(ir.slices_of(write)) for write in writes)
-    saving = _PASSES_OF_A_SELECT * target.traffic([buffer])
+    # As it stands, the buffer is copied for the write, and both are read to make a third.
+    saving = target.traffic([buffer]) * _PASSES_OF_A_SELECT
     indexing = len(writes) * target.kernel + _TO_NARROW * target.element * written
     in_proportion = saving * _NARROW_IN_SELECT * written / max(ir.size(buffer), 1)
     return Gain(saving, max(indexing, in_proportion))
@@ -30,11 +30,11 @@ def narrowing(buffer: ir.Atom, writes: Sequence[ir.Eqn], target: Target) -> Gain
 
 def splitting(stack: ir.Atom, pieces: int, target: Target) -> Gain:
     """Carry each piece, which takes a kernel of its own, and do not copy them all."""
-    return Gain(target.traffic([stack]), pieces * target.kernel)
+    return Gain(2 * target.traffic([stack]), pieces * target.kernel)
 
 
 def carrying(layer: ir.Atom, writes: Sequence[ir.Eqn], target: Target) -> Gain:
     """Write into a stack that a scan steps through, and do not copy each layer."""
     written = sum(ir.size(operand) for write in writes for operand in write.invars[1:])
     is_narrow = _NARROW_IN_STACK * written <= ir.size(layer)
-    return Gain(target.traffic([layer]) if is_narrow else 0.0, target.kernel)
+    return Gain(2 * target.traffic([layer]) if is_narrow else 0.0, target.kernel)

@@ -28,7 +28,7 @@ class Budget:
 
     @functools.cached_property
     def _time(self) -> float:
-        return self._target.longest(self._program.eqns)
+        return self._target.at_worst.timing(self._program).of_body
 
     @functools.cached_property
     def _size(self) -> int:

@@ -12,10 +12,12 @@ class Gain:
     Attributes:
         saving: The work that it skips, on the data that suits it.
         cost: The work that it adds.
+        loss: How much slower it is on the data that suits it least.
     """
 
     saving: float
     cost: float
+    loss: float = 0.0
 
     def pays(self, min_gain: float) -> bool:
         return self.saving > 0 and self.saving >= min_gain * self.cost

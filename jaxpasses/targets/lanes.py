@@ -9,9 +9,12 @@ from typing import NamedTuple
 
 from jaxpasses import ir
 from jaxpasses.analysis import families
+from jaxpasses.analysis.graph import Graph
+from jaxpasses.analysis.parts import Axes
 from jaxpasses.analysis.regions import Region
 from jaxpasses.analysis.restriction import Restriction
-from jaxpasses.targets import branches
+from jaxpasses.targets import branches, in_place, kernels
+from jaxpasses.targets.gain import Gain
 from jaxpasses.targets.target import Target
 
 # A compacted arm is compiled again, so the arms of a select must together be this share of the program's time.
@@ -31,7 +34,10 @@ _SHORT_ARM = 100
 # Up to this many fusible equations are repeated in each branch, which spares XLA a copy of their result.
 _SHORT_START = 32
 _EQUATIONS_PER_FUSION = 8
-_KERNELS_TO_LIST = 6
+_REREADS = 4
+_CHUNK_PER_LISTING = 1 / 16
+_LINE = 64  # bytes
+_KERNELS_TO_COUNT, _KERNELS_TO_LIST = 2, 6
 # In cheap elementwise operations, for each lane: to count the flags, to list them, and to move one value.
 _TO_COUNT, _TO_LIST, _TO_MOVE = 4, 200, 40
 
@@ -45,19 +51,27 @@ class Tier(NamedTuple):
 
 def overhead(region: Region, lanes: int, target: Target) -> float:
     """The time to count the flags, to branch, and to move values in and out of the branch."""
-
-    def move(var: ir.Var, passes_over_it: int) -> float:
-        as_floats = max(ir.nbytes(var), 4 * ir.size(var))  # A boolean takes as long.
-        return target.kernel + passes_over_it * target.byte * as_floats
-
-    # An input that was fused gets a kernel of its own, which reads and writes; then the branch reads it.
-    inputs = sum(move(var, 3) for var in branches.unfused_inputs(region))
-    results = sum(move(choice.eqn.outvars[0], 1) for choice in region.choices)
-    return target.branch + _TO_COUNT * target.element * lanes + inputs + results
+    graph, results = region.graph, [choice.eqn.outvars[0] for choice in region.choices]
+    counting = _KERNELS_TO_COUNT * target.kernel + _TO_COUNT * target.element * lanes
+    storing = target.timing(graph.jaxpr).to_store([*branches.inputs_of(region), *results])
+    # A select could have overwritten the carry that it reads. A branch writes elsewhere, and that is copied back.
+    copying = sum(target.copying([var]) for var in results if in_place.is_carried(var, graph))
+    return target.branch + counting + storing + copying
 
 
-def is_worth_doing_once(eqn: ir.Eqn, target: Target) -> bool:
-    return eqn.primitive.name in WORTH_DOING_ONCE and target.seconds(eqn) > target.branch
+def compaction(region: Region, cases: Sequence[int], lanes: int, target: Target) -> Gain:
+    """At best no lane takes these cases. At worst they run on all lanes, as they did."""
+    graph, cost = region.graph, overhead(region, lanes, target)
+    skipped = target.timing(graph.jaxpr).total(graph.eqns[node] for case in cases for node in region.arm(case))
+    # Each further arm merges its lanes into the results of the one before.
+    merging = (len(cases) - 1) * (target.branch + target.storing(choice.eqn.outvars[0] for choice in region.choices))
+    if len(cases) == region.case_count > 2:  # Most arms of a switch have few lanes, whatever the data.
+        merging -= skipped / 2
+    return Gain(skipped, cost, loss=cost + merging)
+
+
+def is_worth_doing_once(eqn: ir.Eqn, graph: Graph, target: Target) -> bool:
+    return eqn.primitive.name in WORTH_DOING_ONCE and target.timing(graph.jaxpr).seconds(eqn) > target.branch
 
 
 def is_worth_repeating(eqns: Sequence[ir.Eqn]) -> bool:
@@ -76,29 +90,31 @@ class ChunkCosts:
     per_lane: float
 
     @classmethod
-    def estimate(cls, arm: Restriction, results: Sequence[ir.Var], target: Target) -> ChunkCosts:
-        eqns, lanes = arm.partial_eqns(), math.prod(arm.counts)
-        equations, whole, launches = sum(map(ir.code_size, eqns)), target.total(eqns), target.launches(eqns)
-        moves = len(arm.taken) + len(results)
+    def estimate(cls, arm: Restriction, results: Sequence[tuple[ir.Var, Axes]], target: Target) -> ChunkCosts:
+        eqns, lanes, timing = arm.partial_eqns(), math.prod(arm.counts), target.timing(arm.graph.jaxpr)
+        equations, starts = sum(map(ir.code_size, eqns)), target.starts_only.timing(arm.graph.jaxpr).total(eqns)
         # Every chunk reads the shared operands again, and a product repacks them.
         shared = set(ir.free_variables(eqns)).difference(var for var, _ in arm.taken)
-        rereading = 2 * target.traffic(var for eqn in eqns for var in ir.variables(eqn.invars) if var in shared)
-        gathered = sum(target.traffic([var]) * _times_gathered(axes, arm.counts) for var, axes in arm.taken)
-        moving = 2 * (gathered + target.traffic(results)) + _TO_MOVE * target.element * moves * lanes
+        rereading = _REREADS * target.traffic(var for eqn in eqns for var in ir.variables(eqn.invars) if var in shared)
+        moved = [*arm.taken, *results]
+        moving = sum(_time_to_move(var, axes, arm.counts, target) for var, axes in moved)
+        # The chunks write into the other arm's results, which must be stored first.
+        starting = target.storing(var for var, _ in results)
         # The whole arm hides the starts of its fused kernels; a small chunk does not.
         fusions = target.kernel * equations / _EQUATIONS_PER_FUSION
         return cls(
             lanes,
             equations,
-            whole,
-            listing=_KERNELS_TO_LIST * target.kernel + _TO_LIST * target.element * lanes,
-            per_chunk=launches + fusions + rereading + target.branch + moves * target.kernel,
-            per_lane=(whole - launches + moving) / lanes,
+            whole=timing.total(eqns),
+            listing=_KERNELS_TO_LIST * target.kernel + _TO_LIST * target.element * lanes + starting,
+            per_chunk=starts + fusions + rereading + target.branch + len(moved) * target.kernel,
+            per_lane=(timing.in_full(eqns) - starts + moving) / lanes,
         )
 
     def best_chunk(self) -> int:
-        """The power of two at which a chunk's fixed cost about equals its work."""
-        balanced = 2 ** max(0, round(math.log2(self.per_chunk / self.per_lane)))
+        """The power of two at which a chunk's work about equals its fixed cost, or is small beside the listing."""
+        work = max(self.per_chunk, _CHUNK_PER_LISTING * self.listing)
+        balanced = 2 ** max(0, round(math.log2(work / self.per_lane)))
         return min(balanced, max(self.lanes // 4, 1))
 
     def most_lanes(self, chunk: int) -> int:
@@ -107,16 +123,24 @@ class ChunkCosts:
         return min(max(chunks, 0) * chunk, self.lanes)
 
     def tiers(self, cases: int) -> list[Tier]:
-        """The best chunk for few lanes and, where that serves more of them, a wide one."""
+        """The best chunk and, for a short arm, a wide one that serves more lanes or a narrow one for very few."""
         chunk = self.best_chunk()
         tiers = [Tier(chunk, self.most_lanes(chunk))]
         # A quarter more than an even share of the lanes, and at most a quarter of them.
         wide = self.lanes * 5 // (4 * max(cases, 5))
         if self.equations < _SHORT_ARM and wide >= 4 * chunk and self.most_lanes(wide) > tiers[0].most:
             tiers = [Tier(chunk, min(tiers[0].most, wide // 2)), Tier(wide, self.most_lanes(wide))]
+        elif self.equations < _SHORT_ARM and 2 * chunk > wide and 4 <= chunk <= tiers[0].most:
+            tiers.insert(0, Tier(chunk // 4, chunk // 4))
         return [tier for tier in tiers if tier.most]
 
 
-def _times_gathered(axes: Sequence[int | None], counts: Sequence[int]) -> int:
-    """A value that lacks one of several lane axes is gathered again for each position along it."""
-    return math.prod(count for count, axis in zip(counts, axes) if axis is None)
+def _time_to_move(var: ir.Var, axes: Axes, counts: Sequence[int], target: Target) -> float:
+    """The time to gather or scatter every lane of a value."""
+    # One that lacks some of the lane axes is gathered again for each position along them.
+    repeats = math.prod(count for count, axis in zip(counts, axes) if axis is None)
+    last, count = max((axis, count) for axis, count in zip(axes, counts) if axis is not None)
+    runs = ir.size(var) * count / max(ir.count(ir.shape(var)[last:]), 1)
+    # Each run of neighbouring elements costs a jump, and at least one line of memory.
+    jumping = runs * (kernels.STRIDED * target.element + _LINE * target.byte)
+    return repeats * (target.storing([var]) + jumping) + _TO_MOVE * target.element * math.prod(counts)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from jaxpasses import ir
+from jaxpasses.analysis.graph import Graph
+from jaxpasses.analysis.views import View
 from jaxpasses.targets.gain import Gain
 from jaxpasses.targets.target import Target
 
@@ -21,8 +23,19 @@ def rows_to_fold(target: Target) -> int:
     return 1 if target.platform == "cpu" else 0
 
 
-def is_worth_folding(matrix: ir.Atom, target: Target) -> bool:
-    return target.traffic([matrix]) > target.kernel
+def is_worth_folding(matrix: View, graph: Graph, target: Target) -> bool:
+    """Only a matrix that lies in memory as the product needs it is read faster that way.
+
+    Narrow floats and quantized weights are converted first, and XLA fuses that with the transpose.
+    """
+    source = matrix.source
+    is_native = ir.dtype(source).name in ("float32", "float64") and len(matrix.steps) == _count_transposes(matrix)
+    is_stored = not isinstance(source, ir.Var) or target.timing(graph.jaxpr).is_stored(source)
+    return is_native and is_stored and target.traffic([source]) > target.kernel
+
+
+def _count_transposes(view: View) -> int:
+    return sum(step.primitive.name == "transpose" for step in view.steps)
 
 
 def larger_side(dot: ir.Eqn) -> int:
@@ -62,4 +75,4 @@ def cache_order(*, feature_first: bool) -> str:
 
 
 def reordering(cache: ir.Atom, target: Target) -> Gain:
-    return Gain(target.traffic([cache]), _KERNELS_TO_REORDER * target.kernel)
+    return Gain(2 * target.traffic([cache]), _KERNELS_TO_REORDER * target.kernel)

@@ -15,3 +15,11 @@ def overwrites_own_update(target: Target) -> bool:
     `dynamic_update_slice(x, x[:-1], [1])[None]` then repeats `x[0]`. Seen on 0.10.2 and 0.11.1, and not on 0.12.2.
     """
     return target.platform == "cpu" and _RELEASE < (0, 12, 2)
+
+
+def copies_around_branches(target: Target) -> bool:
+    """Whether a buffer stays in place only if the first branch passes it through and one other writes it.
+
+    Seen on 0.10.2, and not on 0.12.2.
+    """
+    return _RELEASE < (0, 12, 2)

@@ -55,8 +55,8 @@ def test_a_price_is_held_against_min_gain():
 
 def test_growth_is_allowed_in_proportion_to_the_time_saved():
     def one(share):
-        eqns = jax.make_jaxpr(jnp.sin)(X).eqns
-        return sin_to_cos(price=lambda target: Gain(share * target.total(eqns), 0), growth=1000)
+        jaxpr = jax.make_jaxpr(jnp.sin)(X)
+        return sin_to_cos(price=lambda target: Gain(share * target.timing(jaxpr).of_body, 0), growth=1000)
 
     rewritten(one(0.5), jnp.sin, X)
     assert "compiling it again" in refusal(one(0.1), jnp.sin, X)

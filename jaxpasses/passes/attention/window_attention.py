@@ -65,8 +65,8 @@ class WindowAttention(Pass):
         if attention is None or not site.fixed.isdisjoint(attention.nodes):
             return None
         operands = _restrict_operands(attention, site)
-        eqns = [*operands.partial_eqns(), *(graph.eqns[node] for node in attention.labels)]
-        price = functools.partial(prices.windowing, eqns)
+        eqns = [*operands.partial_eqns(), *(graph.eqns[node] for node in attention.nodes)]
+        price = functools.partial(prices.windowing, operands, eqns, graph.order.escaping(attention.nodes))
         if self.windows is not None:
             windows = [window for window in self.windows if window < attention.length]
         elif prices.has_few_queries(exp.outvars[0], eqns) and _masks_vary(attention, graph):

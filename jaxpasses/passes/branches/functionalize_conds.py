@@ -44,7 +44,7 @@ def _propose(site: Site) -> Iterator[Rewrite | Refusal]:
     plan_for = functools.partial(plan_regions, site.graph, fixed=site.fixed, max_copies=compiling.MOST_COPIES)
 
     def pays(plan: Plan) -> bool:
-        return site.pays(branches.new_branch(plan, site.target))
+        return site.pays(branches.one_branch(plan, site.target))
 
     hopeless: set[int] = set()
     for group in choices_by_predicate(site.graph, strict=site.strict):
@@ -67,8 +67,7 @@ def _propose(site: Site) -> Iterator[Rewrite | Refusal]:
 
 
 def _branch(plan: Plan, site: Site) -> Rewrite:
-    price = functools.partial(branches.new_branch, plan)
-    return branching.into_branches(plan, _describe(plan, site), plan.choices[0].eqn, price=price)
+    return branching.into_branches(plan, site.target, _describe(plan, site), plan.choices[0].eqn)
 
 
 def _held_back(plan: Plan, site: Site) -> Refusal | None:

@@ -56,11 +56,14 @@ class MergeConds(Pass):
             members = [choice for plan in plans for choice in branches.productive_choices(plan, site.target)]
             if len(members) < len(choices):
                 plans = plan_for(members)
+                for cond in _conds(choices):
+                    if cond not in members:
+                        yield Refusal("not merged, since XLA would then copy a buffer of this cond", at=cond.eqn)
             regions = [region for plan in plans for region in plan.regions if _conds(region.choices)]
             if len(regions) > 1 and (refusal := _why_apart(regions[1], regions[0], site.target)):
                 yield refusal
             for plan in plans:
-                if _conds(plan.choices) and site.pays(branches.merge(plan, site.target)):
+                if _conds(plan.choices) and site.pays(branches.one_branch(plan, site.target)):
                     yield _merged(plan, site)
 
 
@@ -77,7 +80,7 @@ def _is_settled(choices: Sequence[Choice], site: Site) -> bool:
 
 
 def _merged(plan: Plan, site: Site) -> Rewrite:
-    rewrite = branching.into_branches(plan, _describe(plan, site), _conds(plan.choices)[0].eqn)
+    rewrite = branching.into_branches(plan, site.target, _describe(plan, site), _conds(plan.choices)[0].eqn)
     sinks_a_cond = any(ir.is_branch(site.graph.eqns[node]) for node in plan.skippable)
     return rewrite if sinks_a_cond else dataclasses.replace(rewrite, hazards=rewrite.hazards & ~Hazard.NESTS)
 
@@ -91,7 +94,7 @@ def _why_apart(earlier: Region, later: Region, target: Target) -> Refusal | None
     if effects := [node for node in obstacles if not graph.order.pure[node]]:
         reason = f"{named(graph.eqns[effects[0]])} must keep its place between them"
     else:
-        longest = max((graph.eqns[node] for node in obstacles), key=target.seconds)
+        longest = max((graph.eqns[node] for node in obstacles), key=target.timing(graph.jaxpr).seconds)
         reason = f"{named(longest)} lies between them, in too much work to repeat"
     return Refusal(f"not merged with an earlier cond: {reason}", at=cond)
 

@@ -9,6 +9,7 @@ on all of them, and is skipped only when none is flagged. When many are, the arm
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -22,7 +23,7 @@ from jaxpasses.passes.lanes.compaction import Arm, Compaction
 from jaxpasses.passes.lanes.flags import choices_by_flags
 from jaxpasses.rewriting import Hazard, Note, Pass, Rewrite, Rule, Site
 from jaxpasses.rewriting.wording import memory_note, plural
-from jaxpasses.targets import Gain, Target, lanes
+from jaxpasses.targets import Gain, Target, in_place, lanes
 from jaxpasses.targets.lanes import ChunkCosts, Tier
 
 
@@ -53,9 +54,7 @@ class CompactLanes(Pass):
 
     def _propose(self, site: Site) -> Iterator[Rewrite]:
         graph = site.graph
-        if graph.scope.branch_depth >= lanes.DEEPEST or not self._is_fair_share(
-            site.target.body_time(graph.jaxpr), site
-        ):
+        if graph.scope.branch_depth >= lanes.DEEPEST or not self._is_fair_share(site.timing.of_body, site):
             return
         groups, views = choices_by_flags(site.matches, graph, strict=site.strict)
         for group in groups:
@@ -66,7 +65,11 @@ class CompactLanes(Pass):
             for region in independent_regions(graph, choices, site.fixed):
                 flags = [views[choice.node] for choice in region.choices]
                 if site.fixed.isdisjoint(region.nodes) and (arms := self._arms(region, flags, site)):
-                    yield _rewrite(Compaction(region, flags, arms), site)
+                    # Each further arm adds to the loss on bad data, so the slowest alone may be all that is allowed.
+                    if not site.pays(_price(region, arms, flags, site.target)):
+                        arms = [max(arms, key=lambda arm: arm.time)]
+                    copied = in_place.copied_beforehand(region, site.target)
+                    yield _rewrite(Compaction(region, flags, arms, copied), site)
 
     def _is_fair_share(self, seconds: float, site: Site) -> bool:
         return not self.min_gain or site.share_of_program(seconds) >= lanes.LEAST_SHARE
@@ -85,19 +88,19 @@ class CompactLanes(Pass):
 
     def _arm(self, region: Region, case: int, flags: Sequence[View], site: Site) -> Arm | None:
         graph, nodes, shape = site.graph, region.arm(case), flags[0].shape
-        time = site.target.total(graph.eqns[node] for node in nodes)
+        time = site.timing.total(graph.eqns[node] for node in nodes)
         if not self._is_fair_share(time * region.case_count / 2, site):
             return None
-        if not site.pays(Gain(time, lanes.overhead(region, math.prod(shape), site.target))):
+        if not lanes.compaction(region, [case], math.prod(shape), site.target).pays(self.min_gain):
             return None
 
         wanted = [(atom, view.axes) for choice, view in zip(region.choices, flags) for atom in choice.needs[case]]
         varying = ir.varying_axes(region.choices[0].selector)
         work = graph.restrict(wanted, shape, owned=set(nodes), may_take=lambda atom: ir.varying_axes(atom) >= varying)
-        results = [choice.eqn.outvars[0] for choice in region.choices]
+        results = [(choice.eqn.outvars[0], view.axes) for choice, view in zip(region.choices, flags)]
         tiers = self._tiers(ChunkCosts.estimate(work, results, site.target), region.case_count) if work.partial else []
         # A mask with a flag for each element is seldom all false, so skipping alone is not worth a branch there.
-        is_mask = len(shape) > 1 and all(ir.size(result) == math.prod(shape) for result in results)
+        is_mask = len(shape) > 1 and all(ir.size(result) == math.prod(shape) for result, _ in results)
         return Arm(case, time, work, tiers) if tiers or not is_mask else None
 
     def _tiers(self, costs: ChunkCosts, cases: int) -> list[Tier]:
@@ -108,15 +111,15 @@ class CompactLanes(Pass):
         return [Tier(chunk, most)] if most else []
 
 
+def _price(region: Region, arms: Sequence[Arm], flags: Sequence[View], target: Target) -> Gain:
+    return lanes.compaction(region, [arm.case for arm in arms], math.prod(flags[0].shape), target)
+
+
 def _rewrite(compaction: Compaction, site: Site) -> Rewrite:
     region, arms = compaction.region, compaction.arms
     hazards = Hazard.INDEXES | Hazard.BRANCHES | Hazard.NO_DERIVATIVE
     if any(choice.drops_nan for choice in region.choices):
         hazards |= Hazard.DROPS_NAN
-
-    def price(target: Target) -> Gain:
-        skipped = target.total(region.graph.eqns[node] for arm in arms for node in region.arm(arm.case))
-        return Gain(skipped, lanes.overhead(region, compaction.lanes, target))
 
     return Rewrite.replaying(
         compaction.build,
@@ -124,7 +127,7 @@ def _rewrite(compaction: Compaction, site: Site) -> Rewrite:
         at=region.choices[0].eqn,
         replaces=region.nodes,
         outputs=compaction.outputs,
-        price=price,
+        price=functools.partial(_price, region, arms, compaction.flags),
         hazards=hazards,
         growth=sum(arm.growth for arm in arms),
         notes=[note for arm in arms for note in _describe(arm, compaction, site)],
@@ -133,7 +136,7 @@ def _rewrite(compaction: Compaction, site: Site) -> Rewrite:
 
 def _describe(arm: Arm, compaction: Compaction, site: Site) -> Iterator[Note]:
     eqn, count = compaction.region.choices[0].eqn, compaction.lanes
-    partial, whole = site.target.total(arm.work.partial_eqns()), site.target.total(arm.work.whole_eqns())
+    partial, whole = site.timing.total(arm.work.partial_eqns()), site.timing.total(arm.work.whole_eqns())
     if arm.tiers:
         chunks = " or ".join(str(tier.chunk) for tier in arm.tiers)
         outcome = (
@@ -146,7 +149,7 @@ def _describe(arm: Arm, compaction: Compaction, site: Site) -> Iterator[Note]:
     memory = memory_note(sum(map(ir.nbytes, compaction.outputs)))
     yield Note(eqn, f"{plural(len(compaction.outputs), 'select')} on {count} flags: {outcome}{memory}")
 
-    mixer = _worst_mixer(arm.work, site.target)
+    mixer = _worst_mixer(arm.work, site)
     if mixer and whole > lanes.NOTABLE_WHOLE_SHARE * partial:
         verb = "mixes" if axes.has_rule(mixer) or ir.bodies(mixer) else "may mix"
         reason = f"{mixer.primitive.name} {verb} lanes here, so the arm runs on all {count} up to it"
@@ -156,11 +159,11 @@ def _describe(arm: Arm, compaction: Compaction, site: Site) -> Iterator[Note]:
         yield Note(eqn, reason, applied=False)
 
 
-def _worst_mixer(work: Restriction, target: Target) -> ir.Eqn | None:
+def _worst_mixer(work: Restriction, site: Site) -> ir.Eqn | None:
     """The equation that makes the most work run on all lanes."""
     graph = work.graph
     longest_path: dict[int, float] = {}
     for node in work.whole:
         upstream = max((longest_path.get(other, 0.0) for other in graph.order.before[node]), default=0.0)
-        longest_path[node] = upstream + target.seconds(graph.eqns[node])
+        longest_path[node] = upstream + site.timing.seconds(graph.eqns[node])
     return work.mixers[max(work.mixers, key=longest_path.__getitem__)] if work.mixers else None

@@ -18,7 +18,7 @@ from jaxpasses.analysis.marks import ALL_LANES, FLAGGED_LANES
 from jaxpasses.analysis.regions import Region, with_expansions
 from jaxpasses.analysis.restriction import Restriction
 from jaxpasses.analysis.views import View
-from jaxpasses.rewriting.branching import case_number
+from jaxpasses.rewriting.branching import case_number, written_anew
 from jaxpasses.targets.lanes import Tier, is_worth_repeating
 
 # Gives the selects' results as they stand before an arm has overwritten its lanes.
@@ -45,11 +45,13 @@ class Compaction:
 
     Attributes:
         flags: For each select, how its predicate views the flags.
+        copied: The results that must not be an argument passed through.
     """
 
     region: Region
     flags: Sequence[View]
     arms: Sequence[Arm]
+    copied: set[ir.Var]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -82,7 +84,7 @@ class Compaction:
             results = self._all_lanes(cheap[0], values)
             for case in cheap[1:]:
                 results = self._merge(which == case, case, values, results)
-            return results
+            return [written_anew(x) if var in self.copied else x for var, x in zip(self.outputs, results)]
 
         # XLA copies what a branch passes through, so each branch makes a short start for itself.
         work = [region.graph.eqns[node] for node in region.skippable if not region.cases[node].isdisjoint(cheap)]

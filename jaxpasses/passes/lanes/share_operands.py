@@ -100,7 +100,7 @@ def _along_a_label(eqn: ir.Eqn, copies: Copies, site: Site) -> _Sharing | None:
         copied = {i: axis for i, axis, number in operands if 1 < number == ir.shape(eqn.invars[i])[axis]}
         if not copied or any(ir.shape(eqn.invars[i])[axis] != count for i, axis in copied.items()):
             continue
-        if len(copied) == len(operands) and lanes.is_worth_doing_once(eqn, site.target):
+        if len(copied) == len(operands) and lanes.is_worth_doing_once(eqn, site.graph, site.target):
             return _Sharing(copied, count, functools.partial(_once, eqn, site.graph.axes, label, count))
         if len(operands) == 2 and name == "dot_general":
             side = max(copied)

@@ -54,12 +54,14 @@ class FoldTransposes(Pass):
 
     def _as_stored(self, dot: ir.Eqn, side: int, site: Site) -> View:
         """An operand without its transposes, if it is worth reading that way."""
-        matrix, rows = dot.invars[side], _rows(dot, 1 - side)
-        if self.max_rows is None:
-            folds = rows <= layouts.rows_to_fold(site.target) and layouts.is_worth_folding(matrix, site.target)
-        else:
-            folds = rows <= self.max_rows
-        return site.graph.view(matrix, Step.TRANSPOSE | Step.CAST) if folds else View.plain(matrix)
+        plain, target = View.plain(dot.invars[side]), site.target
+        most_rows = layouts.rows_to_fold(target) if self.max_rows is None else self.max_rows
+        if _rows(dot, 1 - side) > most_rows:
+            return plain
+        stored = site.graph.view(dot.invars[side], Step.TRANSPOSE | Step.CAST)
+        if self.max_rows is None and stored.is_transposed and not layouts.is_worth_folding(stored, site.graph, target):
+            return plain
+        return stored
 
 
 def _rows(dot: ir.Eqn, side: int) -> int:

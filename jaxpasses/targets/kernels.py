@@ -1,0 +1,101 @@
+"""The arithmetic of one equation, apart from starting its kernel and moving its values."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+import jax.numpy as jnp
+
+from jaxpasses import ir
+from jaxpasses.analysis import families
+
+if TYPE_CHECKING:
+    from jaxpasses.targets.target import Target
+
+# These are loops of many kernels, which run until the slowest element has converged.
+_ITERATIVE = frozenset({"igamma", "igamma_grad_a", "igammac", "regularized_incomplete_beta", "random_gamma"})
+_KERNELS_TO_CONVERGE = 100
+# In cheap elementwise operations, for each element.
+_WEIGHTS = {
+    **dict.fromkeys(families.CHEAP_ELEMENTWISE, 0.25),
+    **dict.fromkeys(families.MODERATE_ELEMENTWISE, 6),
+    "div": 2,
+    **dict.fromkeys(families.DEAR_ELEMENTWISE, 40),
+    **dict.fromkeys(["erf_inv", "erfc", "expm1", "log1p", "log2"], 12),
+    **dict.fromkeys(_ITERATIVE, 2000),
+    **dict.fromkeys(["polygamma", "zeta"], 500),
+    **dict.fromkeys(families.RANDOM, 50),
+    **dict.fromkeys(families.CUMULATIVE, 50),
+    **dict.fromkeys(families.REDUCTIONS, 1),
+    **dict.fromkeys(["argmax", "argmin"], 25),
+    "top_k": 60,
+}
+# For each element and each halving of their number.
+_SORT, _FFT = 200, 10
+# To look up one index, and to move one element that does not follow the last in memory.
+INDEX, STRIDED = 20, 20
+# Even a scalar takes a whole vector instruction.
+_VECTOR = 8
+# Threefry is a loop of this many kernels.
+_KERNELS_OF_A_DRAW = 10
+# A cubic factorization does this many operations for each entry of a product.
+_FLOPS_OF_A_FACTORIZATION = 5
+# Integers have no fast product on a CPU.
+_SLOW_PRODUCT = 8
+
+
+def arithmetic(eqn: ir.Eqn, target: Target) -> float:
+    name = eqn.primitive.name
+    if name in families.VIEWS:
+        return 0.0
+    if name in families.ELEMENTWISE or name in _ITERATIVE:
+        work = target.element * _WEIGHTS[name] * _width(eqn.outvars[0]) * max(ir.size(eqn.outvars[0]), _VECTOR)
+        return work + (_KERNELS_TO_CONVERGE * target.kernel if name in _ITERATIVE else 0.0)
+    produced, operand = sum(map(ir.size, eqn.outvars)), eqn.invars[0] if eqn.invars else None
+    if name in families.RANDOM:
+        return _KERNELS_OF_A_DRAW * target.kernel + target.element * _WEIGHTS[name] * produced
+    if operand is None:
+        return 0.0
+    if name in _WEIGHTS:
+        return target.element * _WEIGHTS[name] * ir.size(operand)
+    if name == "gather":
+        return target.element * INDEX * ir.size(eqn.invars[1])
+    if name in families.SCATTERS:
+        return target.element * (INDEX * ir.size(eqn.invars[1]) + 4 * ir.size(eqn.invars[2]))
+    if name in ("dot_general", "conv_general_dilated"):
+        return 2 * _flop(operand, target) * produced * _depth(eqn)
+    if name in families.FACTORIZATIONS:
+        return _FLOPS_OF_A_FACTORIZATION * target.flop * ir.size(operand) * ir.count(ir.shape(operand)[-1:])
+    if name in ("sort", "fft"):
+        length = ir.count([ir.shape(operand)[eqn.params.get("dimension", -1)]])
+        return (_SORT if name == "sort" else _FFT) * target.element * ir.size(operand) * math.log2(length + 1)
+    return 0.0
+
+
+def reordering(eqn: ir.Eqn, target: Target) -> float:
+    """A transpose that moves the last axis takes each element from another line of memory."""
+    if eqn.primitive.name != "transpose":
+        return 0.0
+    wide = [axis for axis in eqn.params["permutation"] if ir.shape(eqn.invars[0])[axis] != 1]
+    return STRIDED * target.element * ir.size(eqn.outvars[0]) if wide and wide[-1] != max(wide) else 0.0
+
+
+def _depth(product: ir.Eqn) -> float:
+    """How many terms each result sums."""
+    left, right = product.invars
+    if product.primitive.name == "dot_general":
+        (summed, _), _ = product.params["dimension_numbers"]
+        return ir.count(ir.shape(left)[axis] for axis in summed)
+    features = ir.count([ir.shape(right)[product.params["dimension_numbers"].rhs_spec[0]]])
+    return ir.size(right) / max(features, 1)
+
+
+def _flop(operand: ir.Atom, target: Target) -> float:
+    is_slow = target.platform == "cpu" and not ir.has_dtype(operand, jnp.inexact)
+    return target.flop * _width(operand) * (_SLOW_PRODUCT if is_slow else 1)
+
+
+def _width(atom: ir.Atom) -> float:
+    """Narrower numbers are computed as 32 bits, and wider ones take longer."""
+    return max(getattr(ir.dtype(atom), "itemsize", 4) / 4, 1)

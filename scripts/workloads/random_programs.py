@@ -1,0 +1,231 @@
+"""Random programs of realistic size, each with data that suits the passes and data that does not."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.scipy import special
+
+# From a matrix and a square weight to a matrix of the same shape.
+ARMS = {
+    "product": lambda x, w: jnp.tanh(x @ w),
+    "two_products": lambda x, w: jnp.tanh(x @ w) @ w,
+    "transposed_product": lambda x, w: jnp.tanh(x @ w) @ w.T,
+    "gram": lambda x, w: jnp.tanh(x @ (w @ w.T)),
+    "smooth": lambda x, w: jnp.exp(jnp.tanh(x)) - 1,
+    "logarithm": lambda x, w: jnp.log1p(jnp.abs(x)),
+    "waves": lambda x, w: jnp.sin(x) + jnp.cos(2 * x),
+    "cheap": lambda x, w: jnp.abs(x) * 0.5 + 0.25,
+    "softmax": lambda x, w: jax.nn.softmax(x),
+    "normalized": lambda x, w: jax.nn.standardize(x @ w),
+    "noise": lambda x, w: x / 2 + jax.vmap(_noise)(x),
+    "running_sum": lambda x, w: jnp.cumsum(x, 1) / x.shape[1],
+    "loop": lambda x, w: lax.fori_loop(0, 3, lambda _, x: jnp.tanh(x @ w), x),
+    "special": lambda x, w: x.at[:, :2].set(special.gammainc(2.5, jnp.abs(x[:, :2]).astype(float)).astype(x.dtype)),
+}
+OTHER_ARMS = {
+    "same": lambda x, w: x,
+    "zeros": lambda x, w: jnp.zeros_like(x),
+    "scaled": lambda x, w: x * 0.5,
+    "product": lambda x, w: jnp.sin(x) @ w,
+}
+PRODUCERS = {
+    "none": lambda x, w: x,
+    "affine": lambda x, w: x * 0.9 + 0.1,
+    "tanh": lambda x, w: jnp.tanh(x),
+    "reversed": lambda x, w: x[::-1],
+    "rolled": lambda x, w: jnp.roll(x, 1, 1),
+    "product": lambda x, w: x @ w,
+}
+READERS = {
+    "none": lambda y, x, w: y,
+    "residual": lambda y, x, w: (y + x) / 2,
+    "sum": lambda y, x, w: y.sum(),
+    "row_means": lambda y, x, w: y.mean(1),
+    "rows": lambda y, x, w: y[np.arange(4) * (len(y) // 4)],
+    "corner": lambda y, x, w: y[:2, :8],
+    "product": lambda y, x, w: y @ w,
+    "transposed": lambda y, x, w: y.T,
+}
+
+
+def _noise(row):
+    return jax.random.uniform(jax.random.key((1e3 * row[0]).astype(int)), row.shape, row.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    """The first of each field's choices is the simplest, towards which a slow program is shrunk."""
+
+    kind: str
+    arm: str = "product"
+    other: str = "same"
+    negated: bool = False
+    producer: str = "none"
+    reader: str = "none"
+    loop: str = "none"
+    dtype: str = "float32"
+    closed_over: bool = False
+    rows: int = 256
+    width: int = 128
+
+
+def scalar_select(spec, flags, x, w, _):
+    return _select(spec, flags[0], x, w)
+
+
+def gate(spec, flags, x, w, _):
+    return flags[0].astype(x.dtype) * ARMS[spec.arm](x, w) + OTHER_ARMS[spec.other](x, w)
+
+
+def row_select(spec, flags, x, w, _):
+    return _select(spec, flags[:, None], x, w)
+
+
+def column_select(spec, flags, x, w, _):
+    return _select(spec, jnp.resize(flags, x.shape[1]), x, w)
+
+
+def element_select(spec, flags, x, w, _):
+    return _select(spec, flags[:, None] & (x < 9), x, w)
+
+
+def vmapped_cond(spec, flags, x, w, _):
+    return jax.vmap(lambda flag, row: _cond(spec, flag, row[None], w)[0])(flags, x)
+
+
+def chained_conds(spec, flags, x, w, _):
+    return _cond(dataclasses.replace(spec, negated=False), flags[0], _cond(spec, flags[0], x, w) + 1, w)
+
+
+def computed_before_cond(spec, flags, x, w, _):
+    y = ARMS[spec.arm](x, w)
+    return lax.cond(flags[0] != spec.negated, lambda: y, lambda: OTHER_ARMS[spec.other](x, w))
+
+
+def logging_conds(spec, flags, x, w, i):
+    row = _cond(spec, flags[0], x[:1] * 1, w) if spec.other != "zeros" else _select(spec, flags[0], x[:1], w)
+    return lax.cond(flags[0], lambda: x.at[i].set(row[0]), lambda: x)
+
+
+def selected_write(spec, flags, x, w, i):
+    return jnp.where(flags[:, None] != spec.negated, x.at[:, i].set(w[0, 0] * i), x)
+
+
+def restacking(spec, flags, x, w, i):
+    def step(j, stack):
+        return jnp.stack([stack[0].at[j].set(w[0]), OTHER_ARMS[spec.other](stack[1], w)])
+
+    return lax.fori_loop(0, 8, step, jnp.stack([x, -x])).sum(0)
+
+
+def tied_head(spec, flags, x, w, i):
+    return jnp.tanh(w[i][None] @ x.T).T * x[:, :1] if spec.negated else w[i][None] @ x.T
+
+
+def decoder(spec, flags, x, w, _):
+    """The share of flags that are set is how full the cache is."""
+    batch, heads = (1, 4) if spec.negated else (4, 2)
+    cache = x.reshape(batch, -1, heads, x.shape[1] // heads)
+    length = cache.shape[1]
+    start = jnp.clip(flags.mean() * length - 8, 0, length - 8).astype(int)
+
+    def step(i, state):
+        k, v = (cache.at[:, start + i].set(state[0]) for cache in state[1:])
+        scores = jnp.einsum("bhd,bshd->bhs", state[0], k) / 8
+        weights = jax.nn.softmax(jnp.where(jnp.arange(length) <= start + i, scores, -jnp.inf))
+        return jnp.tanh(jnp.einsum("bhs,bshd->bhd", weights, v)), k, v
+
+    return lax.fori_loop(0, 8, step, (cache[:, 0], cache, -cache))[0].reshape(batch, -1)
+
+
+def _select(spec, flags, x, w):
+    arms = ARMS[spec.arm](x, w), OTHER_ARMS[spec.other](x, w)
+    return jnp.where(~flags, *arms[::-1]) if spec.negated else jnp.where(flags, *arms)
+
+
+def _cond(spec, flag, x, w):
+    arms = ARMS[spec.arm], OTHER_ARMS[spec.other]
+    return lax.cond(~flag, *arms[::-1], x, w) if spec.negated else lax.cond(flag, *arms, x, w)
+
+
+KINDS = {
+    kind.__name__: kind
+    for kind in [
+        scalar_select,
+        gate,
+        row_select,
+        column_select,
+        element_select,
+        vmapped_cond,
+        chained_conds,
+        computed_before_cond,
+        logging_conds,
+        selected_write,
+        restacking,
+        tied_head,
+        decoder,
+    ]
+}
+CHOICES = {
+    "arm": list(ARMS),
+    "other": ["same", *OTHER_ARMS],
+    "negated": [False, True],
+    "producer": ["none", "none", *PRODUCERS],
+    "reader": ["none", "none", *READERS],
+    "loop": ["none", "none", "own", "callers"],
+    "dtype": ["float32", "float32", "float32", "bfloat16", "float16"],
+    "closed_over": [False, False, False, True],
+}
+SHARES_OF_FLAGS = (1.0, 0.4, 0.15, 0.0)
+_TRIPS = 6
+
+
+def draw(rng, kinds):
+    choices = {name: options[rng.integers(len(options))] for name, options in CHOICES.items()}
+    rows, width = 2 ** int(rng.integers(5, 13)), 2 ** int(rng.integers(5, 9))
+    return Spec(kinds[rng.integers(len(kinds))], **choices, rows=rows, width=width)
+
+
+def simpler(spec):
+    changes = ({name: options[0]} for name, options in CHOICES.items() if getattr(spec, name) != options[0])
+    return [dataclasses.replace(spec, **change) for change in changes]
+
+
+@functools.lru_cache(maxsize=64)
+def _normal(rows, width, dtype, scale=1.0):
+    return jnp.asarray(np.random.default_rng(rows).normal(0, scale, (rows, width)), dtype)
+
+
+def arguments(spec, share):
+    flags = np.random.default_rng(1).random((_TRIPS, spec.rows)) < share
+    weight = _normal(spec.width, spec.width, spec.dtype, spec.width**-0.5)
+    return jnp.asarray(flags), _normal(spec.rows, spec.width, spec.dtype), weight
+
+
+def build(spec, decorate):
+    """The jitted program. With a caller's loop, only its step is decorated."""
+    constant = arguments(spec, 0)[2]
+
+    def step(flags, x, w, i):
+        w = constant if spec.closed_over else w
+        y = KINDS[spec.kind](spec, flags, PRODUCERS[spec.producer](x, w), w, i)
+        return READERS[spec.reader](y, x, w) if y.shape == x.shape else y
+
+    def looped(step, flags, x, w):
+        def body(x, inputs):
+            y = step(inputs[0], x, w, inputs[1])
+            if y.shape == x.shape:
+                return y, None
+            return x.at[0, 0].set(jnp.tanh(y.mean())), None
+
+        return lax.scan(body, x, (flags, jnp.arange(_TRIPS)))[0]
+
+    if spec.loop == "callers":
+        return jax.jit(functools.partial(looped, decorate(step)))
+    if spec.loop == "own":
+        return decorate(functools.partial(looped, step))
+    return decorate(lambda flags, x, w: step(flags[0], x, w, flags[1].argmax() % _TRIPS))

@@ -79,7 +79,7 @@ def test_every_pass_lowers_for_accelerators_under_their_own_costs(name, platform
     one, fun = firing.PROGRAMS[name]
     # The defaults decide by the platform's costs, which need large arrays. Two passes need an option there.
     chosen = [one] if name in ("FoldTransposes", "TransposeKVCache", "OutlineSubgraphs") else [type(one)()]
-    args = firing.ARGS[0], jax.ShapeDtypeStruct((2**15, 2**13 if fun is not firing.decoder else 64), np.float32)
+    args = firing.ARGS[0], jax.ShapeDtypeStruct((2**17, 64) if fun is firing.decoder else (2**15, 2**13), np.float32)
     fast = optimize(fun, passes=chosen, verify=True)
     report = explain(fast, platform=platform)(*args)
     assert report.after is not report.before

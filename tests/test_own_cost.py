@@ -25,7 +25,7 @@ from jaxpasses.pipeline import Pipeline
     [
         ("no_choices", None),
         ("flags_used_far_apart", "FunctionalizeConds"),
-        ("cheap_nested_selects", "FunctionalizeConds"),
+        ("nested_selects", "FunctionalizeConds"),
         ("conds_on_one_flag", "MergeConds"),
         ("selected_writes", "NarrowSelects"),
         ("decoder_layers", "TransposeKVCache"),

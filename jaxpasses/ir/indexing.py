@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from jax import lax
 
@@ -55,6 +55,12 @@ class Indexing:
             batched=tuple(own for own, _ in pairs),
             partners=tuple(partner for _, partner in pairs),
         )
+
+    def without(self, axes: Collection[int]) -> Indexing:
+        """The same indexing once some axes that are spanned, and not indexed, have left the operand and the slices."""
+        gone = [self.spans()[axis] for axis in axes]
+        window = tuple(axis - sum(other < axis for other in gone) for axis in self.window if axis not in gone)
+        return dataclasses.replace(self, window=window).renumbered(lambda a: a - sum(other < a for other in axes))
 
 
 def slices_of(eqn: Eqn) -> Atom:

@@ -49,7 +49,10 @@ def one_branch(plan: Plan, target: Target) -> Gain:
     between = [var for cond in conds for var in cond.outvars if var not in leaving]
     spared = len(conds) * target.branch + 2 * target.traffic(between) + max(-copies, 0)
     cost = max(added - spared, _LEAST_SINKING * target.kernel)
-    return Gain(max(skipped) + max(spared - added, 0), cost, loss=added - spared - min(skipped))
+    # While a select waits for memory, the work that is fused with it is free.
+    free = 2 * target.traffic(choice.eqn.outvars[0] for choice in plan.choices if choice.kind != "cond")
+    saving = max(max(skipped) - free, min(max(skipped), target.element)) + max(spared - added, 0)
+    return Gain(saving, cost, loss=added - spared - min(skipped))
 
 
 def inputs_of(region: Region) -> list[ir.Var]:

@@ -20,12 +20,18 @@ _NARROW_IN_SELECT, _NARROW_IN_STACK = 2, 4
 
 def narrowing(buffer: ir.Atom, writes: Sequence[ir.Eqn], target: Target) -> Gain:
     """Select what is written, and not the whole buffer."""
+    if len(writes) == 1 and _writes_one_slice(writes[0]):  # XLA narrows this itself.
+        return Gain(target.element, target.kernel)
     written = sum(ir.size(ir.slices_of(write)) for write in writes)
     # As it stands, the buffer is copied for the write, and both are read to make a third.
     saving = target.traffic([buffer]) * _PASSES_OF_A_SELECT
     indexing = len(writes) * target.kernel + _TO_NARROW * target.element * written
     in_proportion = saving * _NARROW_IN_SELECT * written / max(ir.size(buffer), 1)
     return Gain(saving, max(indexing, in_proportion))
+
+
+def _writes_one_slice(write: ir.Eqn) -> bool:
+    return write.primitive.name == "dynamic_update_slice" or ir.count(ir.shape(write.invars[1])[:-1]) == 1
 
 
 def splitting(stack: ir.Atom, pieces: int, target: Target) -> Gain:

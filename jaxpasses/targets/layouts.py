@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from jaxpasses import ir
+from jaxpasses.analysis import families
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.views import View
+from jaxpasses.targets import fusion
 from jaxpasses.targets.gain import Gain
 from jaxpasses.targets.target import Target
 
@@ -26,11 +28,14 @@ def rows_to_fold(target: Target) -> int:
 def is_worth_folding(matrix: View, graph: Graph, target: Target) -> bool:
     """Only a matrix that lies in memory as the product needs it is read faster that way.
 
-    Narrow floats and quantized weights are converted first, and XLA fuses that with the transpose.
+    XLA fuses elementwise work on it with the transpose. Narrow floats and quantized weights are converted so.
     """
     source = matrix.source
+    if not isinstance(source, ir.Var):
+        return False
     is_native = ir.dtype(source).name in ("float32", "float64") and len(matrix.steps) == _count_transposes(matrix)
-    is_stored = not isinstance(source, ir.Var) or target.timing(graph.jaxpr).is_stored(source)
+    maker = graph.producer(fusion.fusion_of(graph.jaxpr.jaxpr).in_memory_as(source))
+    is_stored = maker is None or maker.primitive.name not in families.FUSIBLE or fusion.is_same_memory(maker)
     return is_native and is_stored and target.traffic([source]) > target.kernel
 
 

@@ -9,6 +9,8 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import jax.numpy as jnp
+
 from jaxpasses import ir
 from jaxpasses.targets.timing import Timing
 
@@ -43,9 +45,8 @@ class Target:
 
     def storing(self, atoms: Iterable[ir.Atom]) -> float:
         """The time to write these values to new buffers, and to read them back."""
-        # A CPU takes as long for a narrower element.
-        least = 4 if self.platform == "cpu" else 0
-        return (self.fresh_byte + self.byte) * sum(max(ir.nbytes(atom), least * ir.size(atom)) for atom in atoms)
+        weigh = _bytes_on_cpu if self.platform == "cpu" else ir.nbytes
+        return (self.fresh_byte + self.byte) * sum(map(weigh, atoms))
 
     def copying(self, atoms: Iterable[ir.Atom]) -> float:
         return self.kernel + (self.fresh_byte + self.byte) * sum(map(ir.nbytes, atoms))
@@ -67,6 +68,13 @@ class Target:
     def starts_only(self) -> Target:
         """The same, with only the costs that do not shrink with the arrays."""
         return dataclasses.replace(self, flop=0, element=0, byte=0, fresh_byte=0)
+
+
+def _bytes_on_cpu(atom: ir.Atom) -> int:
+    """A narrow element takes as long as one of 32 bits. A narrow float is also converted, and back again."""
+    if ir.nbytes(atom) >= 4 * ir.size(atom):
+        return ir.nbytes(atom)
+    return ir.size(atom) * (12 if ir.has_dtype(atom, jnp.floating) else 4)
 
 
 _TARGETS = {

@@ -112,7 +112,9 @@ def logging_conds(spec, flags, x, w, i):
 
 
 def selected_write(spec, flags, x, w, i):
-    return jnp.where(flags[:, None] != spec.negated, x.at[:, i].set(w[0, 0] * i), x)
+    rows = jnp.arange(len(x))
+    place = (slice(None), i) if spec.other == "zeros" else (rows, (i + rows) % x.shape[1])
+    return jnp.where(flags[:, None] != spec.negated, x.at[place].set(w[0, 0] * i), x)
 
 
 def restacking(spec, flags, x, w, i):

@@ -2,11 +2,13 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxpasses import ir
 
 X, W = jax.ShapeDtypeStruct((64, 128), jnp.float32), jax.ShapeDtypeStruct((128, 128), jnp.float32)
+ROWS = np.arange(64)
 
 
 def dear(x, w):
@@ -45,7 +47,7 @@ PROGRAMS = {
     "conds_on_one_flag": chain(lambda i, n, level, x, w: lax.cond(level > 0, dear, lambda x, w: x, x, w) + 1),
     "conds_on_many_flags": chain(lambda i, n, level, x, w: lax.cond(level > i, dear, lambda x, w: x, x, w)),
     "selects_per_lane": chain(lambda i, n, level, x, w: jnp.where(x[:, :1] > i, dear(x, w), x)),
-    "selected_writes": chain(lambda i, n, level, x, w: jnp.where(x[:, :1] > 0, x.at[:, level + i].set(1), x)),
+    "selected_writes": chain(lambda i, n, level, x, w: jnp.where(x[:, :1] > 0, x.at[ROWS, ROWS + i].set(1), x)),
     "decoder_layers": decoder,
 }
 

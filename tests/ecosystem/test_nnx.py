@@ -34,14 +34,14 @@ def test_an_nnx_training_step_updates_weights_and_statistics(flag):
         model = NnxGate(nnx.Rngs(0))
         return model, nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
 
-    expected = start()
-    nnx.jit(step)(*expected, flag, X)
-    assert has_branch(optimize(step), *start(), flag, X)
-    assert_close(nnx.state(optimize(step)(*start(), flag, X)), nnx.state(expected))
+    expected, batch = start(), jnp.tile(X, (8, 1))
+    nnx.jit(step)(*expected, flag, batch)
+    assert has_branch(optimize(step), *start(), flag, batch)
+    assert_close(nnx.state(optimize(step)(*start(), flag, batch)), nnx.state(expected))
 
     graph, state = nnx.split(start())
     through_state = optimize(lambda state, flag, x: nnx.state(step(*nnx.merge(graph, state), flag, x)))
-    assert_close(through_state(state, flag, X), nnx.state(expected))
+    assert_close(through_state(state, flag, batch), nnx.state(expected))
 
 
 def test_an_nnx_method_and_a_call_inside_nnx_jit():

@@ -37,7 +37,7 @@ def per_lane(level, x):
 
 
 def selected_write(level, x):
-    return jnp.where(x[:, :1] > 0, x.at[:, level].set(7), x)
+    return jnp.where(x[:, :1] > 0, x.at[jnp.arange(len(x)), (level + jnp.arange(len(x))) % 16].set(7), x)
 
 
 def restacked(level, x):

@@ -54,11 +54,11 @@ def chained_conds(size):
     return fun, flags(), floats(size)
 
 
-def selected_write(rows, length):
+def selected_write(rows, length, per_row=True):
     def fun(p, buffer, i):
-        return jnp.where(p[:, None], buffer.at[:, i].set(1), buffer)
+        return jnp.where(p[:, None], buffer.at[jnp.arange(rows) if per_row else ..., i].set(1), buffer)
 
-    return fun, flags(rows), floats(rows, length), floats(dtype=jnp.int32)
+    return fun, flags(rows), floats(rows, length), floats(*[rows] if per_row else [], dtype=jnp.int32)
 
 
 def restacking(size):
@@ -106,6 +106,7 @@ DECISIONS = {
     "tiny_write": (selected_write(4, 8), "", "", ""),
     "small_write": (selected_write(32, 4096), "NarrowSelects", "", "NarrowSelects"),
     "large_write": (selected_write(1024, 4096), *["NarrowSelects"] * 3),
+    "write_that_xla_narrows": (selected_write(1024, 4096, per_row=False), "", "", ""),
     "tiny_stack": (restacking(16), "", "", ""),
     "large_stack": (restacking(2**22), *["SplitStackedCarries"] * 3),
     "head_of_one_row": (tied_head(1, 1024), "FoldTransposes", "", ""),

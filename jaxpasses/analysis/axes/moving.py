@@ -129,9 +129,14 @@ def _gather(op: _Moved) -> tuple[Any, Order]:
 def _scatter(op: _Moved) -> tuple[Any, Order]:
     order, indexing = op.wanted, ir.Indexing.of(op.eqn)
     updates = op.fetch(2, _slices_order(order, indexing, len(op.orders[2])))
-    operands = [op.fetch(0, order), op.plain(1), updates]
-    numbers = indexing.renumbered(order.index).for_scatter()
-    return ir.bind(op.eqn, operands, dimension_numbers=numbers, indices_are_sorted=False)[0], order
+    buffer, indexing = op.fetch(0, order), indexing.renumbered(order.index)
+    # XLA would drop axes of size 1 only for a product, and then copy the buffer to write it in both shapes.
+    spans = indexing.spans()
+    thin = [axis for axis in spans if buffer.shape[axis] == 1 and axis not in indexing.indexed]
+    operands = [lax.squeeze(buffer, thin), op.plain(1), lax.squeeze(updates, [spans[axis] for axis in thin])]
+    numbers = indexing.without(thin).for_scatter()
+    (written,) = ir.bind(op.eqn, operands, dimension_numbers=numbers, indices_are_sorted=False)
+    return lax.expand_dims(written, thin), order
 
 
 _RULES: dict[str, Callable[[_Moved], tuple[Any, Order] | None]] = {

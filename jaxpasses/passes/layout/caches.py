@@ -127,8 +127,8 @@ class BufferGraph:
                 if position in becomes:
                     self._link(var, becomes[position])
             if body.gives_results:
-                for result, var in zip(body.jaxpr.outvars, eqn.outvars):
-                    self._link(result, var)
+                for given, var in zip(body.jaxpr.outvars, eqn.outvars):
+                    self._link(given, var)
             self._read(graph.enter(body))
 
     def _first_product(self, write: ir.Eqn, moving: list[int], runs: int) -> Cache | None:

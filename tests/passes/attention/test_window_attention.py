@@ -153,7 +153,7 @@ def test_the_default_windows_are_few_and_only_where_they_pay():
         return jax.nn.dot_product_attention(q, k, v, key_value_seq_lengths=jnp.full(BATCH, n))
 
     default = WindowAttention()
-    for length in (512, 2**17):
+    for length in (1024, 2**17):
         after = rewritten(default, attend, *shapes(length), differentiable=False)
         assert 2 < count(after, "exp") <= 6
         refusal(default, lambda *args, after=after: ir.evaluate(after, args), *shapes(length))

@@ -52,6 +52,15 @@ def by_lane(flag, x):
     return jnp.where(flag, tower(x), x * 0.5)
 
 
+def tall(x):
+    """Work that repays moving more values around it."""
+    return tower(tower(tower(x)))
+
+
+def by_tall_lane(flag, x):
+    return jnp.where(flag, tall(x), x * 0.5)
+
+
 SPELLINGS = {
     "vmapped_where": jax.vmap(by_lane),
     "vmapped_cond": jax.vmap(lambda flag, x: lax.cond(flag, tower, jnp.negative, x)),
@@ -59,7 +68,7 @@ SPELLINGS = {
     "by_hand": lambda flags, x: jnp.where(flags[:, None], tower(x), 0.0),
     "negated_by_hand": lambda flags, x: jnp.where(~flags.reshape(-1, 1), x, tower(x)),
     "lanes_last": lambda flags, x: jnp.where(flags, tower(x).T, x.T),
-    "lanes_in_the_middle": lambda flags, x: jax.vmap(by_lane, (0, 1), 1)(flags, jnp.stack([x, -x])),
+    "lanes_in_the_middle": lambda flags, x: jax.vmap(by_tall_lane, (0, 1), 1)(flags, jnp.stack([x, -x])),
     "lanes_merged_with_rows": lambda flags, x: jnp.where(
         flags[:, None], tower(jnp.tile(x, 2).reshape(-1, 128)).reshape(LANES, -1), 1.0
     ),
@@ -67,8 +76,8 @@ SPELLINGS = {
         lambda flag, x: jnp.where(flag, jnp.linalg.solve(x[:, None] * x / 999 + jnp.eye(128), tower(x)), x)
     ),
     "scalars": lambda flags, x: jnp.where(flags, tower(x).sum(1), 0),
-    "gate": lambda flags, x: x + flags[:, None] * tower(x),
-    "vmapped_gate": jax.vmap(lambda flag, x: (1 - flag) * x + flag * tower(x)),
+    "gate": lambda flags, x: x + flags[:, None] * tall(x),
+    "vmapped_gate": jax.vmap(lambda flag, x: (1 - flag) * x + flag * tall(x)),
     "several_results": jax.vmap(lambda flag, x: (y := by_lane(flag, x), jnp.where(~flag, 0, tower(x).argmax()), y)),
     "loops": jax.vmap(
         lambda flag, x: jnp.where(flag, lax.while_loop(lambda y: y @ y > 0.1, lambda y: tower(y) / 2, x), x)
@@ -76,7 +85,7 @@ SPELLINGS = {
     "outer_flags_only": jax.vmap(lambda flag, x: jax.vmap(by_lane, (None, 0))(flag, jnp.stack([x, x + 1]))),
     "nested_vmaps": lambda flags, x: jax.vmap(jax.vmap(by_lane))(flags.reshape(4, 8), x.reshape(4, 8, -1)),
     "crossed_vmaps": lambda flags, x: jax.vmap(
-        jax.vmap(lambda flag, a, b: by_lane(flag, a + b), (0, None, 0)), (1, 0, None), 1
+        jax.vmap(lambda flag, a, b: by_tall_lane(flag, a + b), (0, None, 0)), (1, 0, None), 1
     )(flags.reshape(8, 4), x[:4], x[:8]),
 }
 

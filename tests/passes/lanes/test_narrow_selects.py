@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 from jaxpasses import explain, ir, optimize
 from jaxpasses.passes import NarrowSelects
 
-NARROW = NarrowSelects()
+NARROW = NarrowSelects(min_gain=0)
 BUFFER = normal(0, 6, 1000)
 BUFFER[:, :3] = -0.0, np.inf, np.nan
 FLAGS = np.array([True, False] * 3)
@@ -126,8 +126,8 @@ def test_refusals():
     assert "communication" in refusal(NARROW, SHAPES["cond"], *INPUTS[0], device_count=2)
     refusal(NARROW, jax.vmap(lambda p, b, i: jnp.where(p, b.at[i].set(7.0), b + 1)), *INPUTS[0])
     refusal(NARROW, jax.vmap(lambda p, b, i: jnp.where(p, b.at[i].apply(jnp.sin), b)), *INPUTS[0])
-    refusal(NARROW, jax.vmap(lambda p, b, i: jnp.where(p, b.at[:900].set(7.0), b)), *INPUTS[0])
-    refusal(NARROW, SHAPES["cond"], FLAGS, BUFFER[:, :8], INDICES[0])
+    refusal(NarrowSelects(), jax.vmap(lambda p, b, i: jnp.where(p, b.at[:900].set(7.0), b)), *INPUTS[0])
+    refusal(NarrowSelects(), SHAPES["cond"], FLAGS, BUFFER[:, :8], INDICES[0])
 
 
 def test_a_loop_with_nothing_to_narrow_stays_as_it_is():
@@ -137,4 +137,4 @@ def test_a_loop_with_nothing_to_narrow_stays_as_it_is():
 
 def test_a_dtype_without_infinity_is_not_narrowed_by_an_identity():
     fun = jax.vmap(lambda p, b, i: jnp.where(p, b.at[i].max(2), b))
-    refusal(NarrowSelects(min_gain=0), fun, FLAGS, jnp.ones((6, 1000), jnp.float8_e4m3fn), INDICES[0])
+    refusal(NARROW, fun, FLAGS, jnp.ones((6, 1000), jnp.float8_e4m3fn), INDICES[0])

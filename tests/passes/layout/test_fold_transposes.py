@@ -12,7 +12,6 @@ ROW, MATRIX = normal(0, 1, 96), normal(1, 128, 96)
 SPELLINGS = {
     "right": lambda x, w: x @ w.T,
     "left": lambda x, w: w.reshape(96, 128).T @ x[0],
-    "cast_between": lambda x, w: x @ w.astype(jnp.bfloat16).T.astype(x.dtype),
     "free_axes_swapped": lambda x, w: jnp.tensordot(x, w.reshape(8, 16, 96).transpose(2, 1, 0), 1),
     "batched": lambda x, w: jnp.einsum("bi,bij->bj", x.reshape(2, 48), w.reshape(128, 2, 48).transpose(1, 2, 0)),
     "in_a_loop": lambda x, w: lax.fori_loop(0, 2, lambda _, x: jnp.tanh(x @ w.T)[:, :96], x),
@@ -26,11 +25,20 @@ def test_the_matrix_is_read_as_stored(name):
     assert_agree(FOLD, SPELLINGS[name], (ROW, MATRIX))
 
 
+def test_a_cast_between_is_kept():
+    def fun(x, w):
+        return x @ w.astype(jnp.bfloat16).T.astype(x.dtype)
+
+    assert count(rewritten(FoldTransposes(max_rows=1), fun, ROW, MATRIX), "transpose") == 0
+    assert_agree(FoldTransposes(max_rows=1), fun, (ROW, MATRIX))
+
+
 def test_keeps_the_precision_and_result_type():
     def fun(x, w):
         return jnp.matmul(x, w.T, precision="highest", preferred_element_type=jnp.float32)
 
-    (dot,) = find(rewritten(FOLD, fun, ROW.astype(jnp.bfloat16), MATRIX.astype(jnp.bfloat16)), "dot_general")
+    after = rewritten(FoldTransposes(max_rows=1), fun, ROW.astype(jnp.bfloat16), MATRIX.astype(jnp.bfloat16))
+    (dot,) = find(after, "dot_general")
     assert dot.params["precision"][0] == lax.Precision.HIGHEST and ir.dtype(dot.outvars[0]) == jnp.float32
 
 

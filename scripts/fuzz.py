@@ -33,6 +33,7 @@ BATCHES = [
     (cases.effectful, 300),
     (cases.pure(around=cases.TRANSFORMED), 100),
     (cases.decoding, 25),
+    (cases.partial, 150),
     (cases.pure(programs.shallow_programs), 400),
     (cases.pure(programs.shallow_programs, cases.TRANSFORMED), 250),
     (cases.pure(programs.shallow_programs, cases.BATCHED, is_dynamic=True), 60),

@@ -25,6 +25,7 @@ FAULTS = {
         "assuming(index, body.index)",
         "assuming(index, count - 1 - body.index)",
     ),
+    "ComputeParts": ("passes/parts/shifts.py", "start=span.start - low", "start=span.start + low"),
     "FunctionalizeConds": ("rewriting/branching.py", "eqn.invars[1 + arm]", "eqn.invars[1 + case]"),
     "MergeConds": ("passes/branches/unswitch.py", "[choice.arms[case]]", "[choice.arms[0]]"),
     "SplitStackedCarries": (

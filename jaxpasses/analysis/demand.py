@@ -56,6 +56,8 @@ class Demand(Generic[T]):
 
     def is_private(self, node: int) -> bool:
         """Whether nothing reads the results of `node` but what the walk has taken in."""
-        order = self._order
-        results = order.eqns[node].outvars
-        return all(var not in order.results and self._readers.issuperset(order.readers[var]) for var in results)
+        return all(var not in self._order.results and self.has_taken_in(var) for var in self._order.eqns[node].outvars)
+
+    def has_taken_in(self, var: ir.Var) -> bool:
+        """Whether the walk has taken in all that read `var`."""
+        return self._readers.issuperset(self._order.readers[var])

@@ -137,7 +137,7 @@ def pass_through(
         trusts_divisors: Whether the caller tests at run time that no divisor is zero.
     """
     is_zero = [along is not None or graph.constant(atom) == 0 for along, atom in zip(operands, eqn.invars)]
-    vanishing = _vanishing_results(eqn, is_zero, graph, trusts_divisors)
+    vanishing = vanishing_results(eqn, is_zero, graph, trusts_divisors)
     if not any(vanishing):
         return None
     if not any(operands):
@@ -171,7 +171,7 @@ def _common_labels(eqn: ir.Eqn, operands: Sequence[Along | None], graph: Graph) 
     return found.pop() if len(found) == 1 else None
 
 
-def _vanishing_results(eqn: ir.Eqn, is_zero: Sequence[bool], graph: Graph, trusts_divisors: bool = False) -> list[bool]:
+def vanishing_results(eqn: ir.Eqn, is_zero: Sequence[bool], graph: Graph, trusts_divisors: bool = False) -> list[bool]:
     """Which results are zero if the operands marked in `is_zero` are."""
     name = eqn.primitive.name
     if name in ("scan", "remat2", "jit"):
@@ -199,7 +199,7 @@ def _vanishing_in_body(eqn: ir.Eqn, is_zero: Sequence[bool], graph: Graph) -> li
             return (isinstance(atom, ir.Var) and atom in zeros) or inner.constant(atom) == 0
 
         for step in inner.eqns:
-            results = _vanishing_results(step, [vanishes(atom) for atom in step.invars], inner)
+            results = vanishing_results(step, [vanishes(atom) for atom in step.invars], inner)
             zeros.update(var for var, result in zip(step.outvars, results) if result)
         return [vanishes(atom) for atom in body.jaxpr.outvars]
 

@@ -14,7 +14,7 @@ from jaxpasses.ir.build import Builder, assemble, constants
 from jaxpasses.ir.dead_code import drop_dead_code
 from jaxpasses.ir.read import Eqn, Jaxpr
 
-_MAY_CALL = CALLS | {"custom_linear_solve", "optimized"}
+_MAY_CALL = CALLS | {"cond", "custom_linear_solve", "optimized"}
 
 # Each pass asks again for the flat form, mostly of a program that the last one left alone.
 _FLAT: dict[bool, weakref.WeakSet[Jaxpr]] = {False: weakref.WeakSet(), True: weakref.WeakSet()}
@@ -35,6 +35,8 @@ def plain_body(eqn: Eqn, *, differentiable: bool = False) -> Jaxpr | None:
     """The jaxpr that may stand in the place of a call."""
     if eqn.primitive.name == "custom_linear_solve" and not differentiable:
         return _solver(eqn)
+    if eqn.params.get("branches_platforms") == (("mosaic",), None) and not differentiable:
+        return _outside_pallas(eqn)
     plain = _is_plain_call(eqn) or (not differentiable and _only_steers_derivatives(eqn))
     return bodies(eqn)[0].jaxpr if plain and not _is_annotated(eqn) else None
 
@@ -94,6 +96,13 @@ def _solver(eqn: Eqn) -> Jaxpr:
     invars[first : first + counts.solve] = solve.invars[: counts.solve]
     invars[sum(counts) :] = solve.invars[counts.solve :]
     return assemble(invars, solve.outvars, solve.eqns, solve, consts=constants(solve))
+
+
+def _outside_pallas(eqn: Eqn) -> Jaxpr:
+    """What XLA runs of code that has another form for Pallas kernels, as `jnp.diagonal` has."""
+    usual = eqn.params["branches"][-1]
+    invars = [core.Var(eqn.invars[0].aval), *usual.invars]
+    return assemble(invars, usual.outvars, usual.eqns, usual, consts=constants(usual))
 
 
 def _is_annotated(eqn: Eqn) -> bool:

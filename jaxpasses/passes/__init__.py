@@ -11,12 +11,14 @@ from jaxpasses.passes.layout.fold_transposes import FoldTransposes
 from jaxpasses.passes.layout.transpose_kv_cache import TransposeKVCache
 from jaxpasses.passes.loops.split_stacked_carries import SplitStackedCarries
 from jaxpasses.passes.outlining.outline_subgraphs import OutlineSubgraphs
+from jaxpasses.passes.parts.compute_parts import ComputeParts
 from jaxpasses.passes.simplify import Simplify
 
 DEFAULT = (
     Simplify(),
     ShareOperands(),
     PruneSwitches(),
+    ComputeParts(),
     FunctionalizeConds(),
     MergeConds(),
     SplitStackedCarries(),
@@ -30,6 +32,7 @@ DEFAULT = (
 __all__ = [
     "DEFAULT",
     "CompactLanes",
+    "ComputeParts",
     "FoldTransposes",
     "FunctionalizeConds",
     "MergeConds",

@@ -35,6 +35,7 @@ _WEIGHTS = {
 _SORT, _FFT = 200, 10
 # To look up one index, and to move one element that does not follow the last in memory.
 INDEX, STRIDED = 20, 20
+_LINE = 64  # bytes
 # Even a scalar takes a whole vector instruction.
 _VECTOR = 8
 # Threefry is a loop of this many kernels.
@@ -67,10 +68,24 @@ def arithmetic(eqn: ir.Eqn, target: Target) -> float:
         return 2 * _flop(operand, target) * produced * _depth(eqn)
     if name in families.FACTORIZATIONS:
         return _FLOPS_OF_A_FACTORIZATION * target.flop * ir.size(operand) * ir.count(ir.shape(operand)[-1:])
-    if name in ("sort", "fft"):
-        length = ir.count([ir.shape(operand)[eqn.params.get("dimension", -1)]])
-        return (_SORT if name == "sort" else _FFT) * target.element * ir.size(operand) * math.log2(length + 1)
+    if name == "sort":
+        return sorting(operand, eqn.params["dimension"], target)
+    if name == "fft":
+        return _FFT * target.element * _halvings(operand, -1)
     return 0.0
+
+
+def sorting(keys: ir.Atom, axis: int, target: Target) -> float:
+    return _SORT * target.element * _halvings(keys, axis)
+
+
+def _halvings(operand: ir.Atom, axis: int) -> float:
+    return ir.size(operand) * math.log2(ir.count([ir.shape(operand)[axis]]) + 1)
+
+
+def jumping(runs: float, target: Target) -> float:
+    """Each run of neighbouring elements costs a jump, and at least one line of memory."""
+    return runs * (STRIDED * target.element + _LINE * target.byte)
 
 
 def reordering(eqn: ir.Eqn, target: Target) -> float:

@@ -36,7 +36,6 @@ _SHORT_START = 32
 _EQUATIONS_PER_FUSION = 8
 _REREADS = 4
 _CHUNK_PER_LISTING = 1 / 16
-_LINE = 64  # bytes
 _KERNELS_TO_COUNT, _KERNELS_TO_LIST = 2, 6
 # In cheap elementwise operations, for each lane: to count the flags, to list them, and to move one value.
 _TO_COUNT, _TO_LIST, _TO_MOVE = 4, 200, 40
@@ -141,6 +140,5 @@ def _time_to_move(var: ir.Var, axes: Axes, counts: Sequence[int], target: Target
     repeats = math.prod(count for count, axis in zip(counts, axes) if axis is None)
     last, count = max((axis, count) for axis, count in zip(axes, counts) if axis is not None)
     runs = ir.size(var) * count / max(ir.count(ir.shape(var)[last:]), 1)
-    # Each run of neighbouring elements costs a jump, and at least one line of memory.
-    jumping = runs * (kernels.STRIDED * target.element + _LINE * target.byte)
+    jumping = kernels.jumping(runs, target)
     return repeats * (target.storing([var]) + jumping) + _TO_MOVE * target.element * math.prod(counts)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import jaxlib.version
 
+from jaxpasses import ir
 from jaxpasses.targets.target import Target
 
 _RELEASE = jaxlib.version.__version_info__
@@ -15,6 +16,16 @@ def overwrites_own_update(target: Target) -> bool:
     `dynamic_update_slice(x, x[:-1], [1])[None]` then repeats `x[0]`. Seen on 0.10.2 and 0.11.1, and not on 0.12.2.
     """
     return target.platform == "cpu" and _RELEASE < (0, 12, 2)
+
+
+def slows_top_k(reader: ir.Eqn, axis: int, target: Target) -> bool:
+    """Whether slicing the result of a `top_k` so makes XLA sort all keys.
+
+    A slice of its rows does on 0.10.2, 0.11.1 and 0.12.2. A slice along its own axis does only on the first.
+    """
+    old, new = ir.shape(reader.invars[0]), ir.shape(reader.outvars[0])
+    takes_rows = (*old[:axis], *old[axis + 1 :]) != (*new[:axis], *new[axis + 1 :])
+    return target.platform == "cpu" and (takes_rows or _RELEASE < (0, 11, 1))
 
 
 def copies_around_branches(target: Target) -> bool:

@@ -234,6 +234,46 @@ def scanned_layers():
     return _layered_decoder(lambda caches, x, i: lax.scan(lambda x, pair: attend(pair, x, i)[::-1], x, caches)[::-1])
 
 
+def last_position():
+    """A classifier reads one position of each sequence."""
+
+    def fun(weight, x, lengths):
+        return layers(x, weight)[jnp.arange(len(x)), lengths - 1]
+
+    return Workload(fun, (random(256, 256) / 16, random(16, 128, 256), 128 - 5 * jnp.arange(16)))
+
+
+def gradient_of_rows():
+    def loss(weight, x, rows):
+        return jnp.square(layers(x, weight)[rows]).mean()
+
+    return Workload(jax.value_and_grad(loss), (random(256, 256) / 16, random(2048, 256), 13 * jnp.arange(128)))
+
+
+def leverages():
+    """The diagonal of a weighted regression's hat matrix."""
+
+    def fun(x, weights):
+        return jnp.diag(x @ jnp.linalg.solve(x.T @ jnp.diag(weights) @ x, x.T)) * weights
+
+    return Workload(fun, (random(2000, 32), jnp.exp(random(2000))))
+
+
+def relax(field):
+    return (jnp.roll(field, 1, 0) + jnp.roll(field, -1, 1) + 2 * field) / 4
+
+
+def thinned_simulation():
+    def fun(field):
+        return lax.scan(lambda field, _: (relax(field),) * 2, field, length=1000)[1][99::100]
+
+    return Workload(fun, (random(128, 128),))
+
+
+def best_matches():
+    return Workload(lambda scores: jnp.argsort(scores, descending=True)[:, :20], (random(64, 5000),))
+
+
 GPT2_PROMPT, GPT2_LENGTH = 3, 48
 
 
@@ -263,6 +303,7 @@ GROUPS = {
     "branches": [nested_choices, gated_gradient, optax_multisteps, craftax_one_world],
     "grouping": [chained_conds, unused_by_two_conds, cond_in_a_loop],
     "lanes": [vmapped_cond, vmapped_append, vmapped_history, craftax_64_worlds],
+    "parts": [last_position, gradient_of_rows, leverages, thinned_simulation, best_matches],
     "decode": [flax_decode, flax_decode_bfloat16, one_step_per_call, restacked_caches, scanned_layers, distilgpt2],
     "neutral": [optax_adam, cartpole, warm_call],
 }

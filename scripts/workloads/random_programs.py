@@ -144,6 +144,53 @@ def decoder(spec, flags, x, w, _):
     return lax.fori_loop(0, 8, step, (cache[:, 0], cache, -cache))[0].reshape(batch, -1)
 
 
+def _part(spec, y, i):
+    """A few rows or columns, or nearly half."""
+    count = len(y) * 3 // 8 if spec.negated else 2
+    if spec.other == "zeros":
+        return y[(i + 7 * jnp.arange(count)) % len(y)]
+    if spec.other == "scaled":
+        return y[:, :: 3 if spec.negated else y.shape[1]]
+    return y[-count:] if spec.other == "same" else lax.dynamic_slice_in_dim(y, i, count)
+
+
+def part(spec, flags, x, w, i):
+    return _part(spec, ARMS[spec.arm](x, w), i)
+
+
+def gradient_of_part(spec, flags, x, w, i):
+    arm = ARMS["product" if spec.arm == "noise" else spec.arm]
+    return jax.grad(lambda w: jnp.square(_part(spec, arm(x, w) @ w, i)).sum())(w)
+
+
+def crop(spec, flags, x, w, i):
+    image, kernel = x.reshape(1, -1, 16, 8), w.ravel()[: 9 * 64].reshape(3, 3, 8, 8)
+    for _ in range(2):
+        image = jnp.tanh(lax.conv_general_dilated(image, kernel, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC")))
+    return _part(spec, image[0], i)
+
+
+def diagonal(spec, flags, x, w, _):
+    y = ARMS[spec.arm](x, w)
+    if spec.other == "scaled":
+        return y @ jnp.diag(w[0])
+    square = y.T @ x if spec.negated else y[:1024] @ x[:1024].T
+    return jnp.trace(square) if spec.other == "zeros" else jnp.diag(square)
+
+
+def trajectory(spec, flags, x, w, i):
+    def step(x, _):
+        return OTHER_ARMS["scaled"](x, w) + 0.1, ARMS[spec.arm](x, w)
+
+    return _part(spec, lax.scan(step, x[:64], length=16)[1], i)
+
+
+def sorted_end(spec, flags, x, w, _):
+    """Flags put the keys in the order that suits a heap least."""
+    keys = x.reshape(-1, 1024) - flags.mean().astype(x.dtype) * jnp.arange(1024, dtype=x.dtype)
+    return (jnp.sort if spec.other == "same" else jnp.argsort)(keys)[:, : 256 if spec.negated else 8]
+
+
 def _select(spec, flags, x, w):
     arms = ARMS[spec.arm](x, w), OTHER_ARMS[spec.other](x, w)
     return jnp.where(~flags, *arms[::-1]) if spec.negated else jnp.where(flags, *arms)
@@ -170,6 +217,12 @@ KINDS = {
         restacking,
         tied_head,
         decoder,
+        part,
+        gradient_of_part,
+        crop,
+        diagonal,
+        trajectory,
+        sorted_end,
     ]
 }
 CHOICES = {

@@ -240,3 +240,31 @@ def distilgpt2(params, prompt):
 
     start = jnp.pad(prompt[0], (0, length - prompt.size)), [[jnp.zeros((1, length, 12, 64))] * 2] * len(blocks)
     return lax.fori_loop(0, length - 1, token, start)[0][None]
+
+
+@twin
+def last_position(weight, x, lengths):
+    return layers(x[jnp.arange(len(x)), lengths - 1], weight)
+
+
+@twin
+def gradient_of_rows(weight, x, rows):
+    return jax.value_and_grad(lambda weight: jnp.square(layers(x[rows], weight)).mean())(weight)
+
+
+@twin
+def leverages(x, weights):
+    return (x * jnp.linalg.solve((x.T * weights) @ x, x.T).T).sum(1) * weights
+
+
+@twin
+def thinned_simulation(field):
+    def hundred_steps(field, _):
+        return (lax.fori_loop(0, 100, lambda _, field: benchmark.relax(field), field),) * 2
+
+    return lax.scan(hundred_steps, field, length=10)[1]
+
+
+@twin
+def best_matches(scores):
+    return lax.top_k(scores, 20)[1]

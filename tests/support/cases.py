@@ -71,6 +71,7 @@ class Case:
     @property
     def passes(self):
         eager = [
+            passes.ComputeParts(min_gain=0),
             passes.FunctionalizeConds(min_gain=0),
             passes.SplitStackedCarries(min_gain=0),
             passes.FoldTransposes(max_rows=4),
@@ -117,6 +118,7 @@ def pure(program=programs.pure_programs, around=((),), **fixed):
 
 BATCHED = [("vmap",), ("vmap",), ("grad", "vmap")]
 TRANSFORMED = [("vmap",), ("grad",), ("grad", "vmap")]
+partial = pure(programs.partial_programs, [(), (), ("grad",), ("vmap",)], payload="int32")
 effectful = _cases(
     programs.effectful_programs, has_effects=st.just(True), has_state=st.booleans(), entry=st.just("call")
 )

@@ -40,6 +40,10 @@ def selected_write(level, x):
     return jnp.where(x[:, :1] > 0, x.at[jnp.arange(len(x)), (level + jnp.arange(len(x))) % 16].set(7), x)
 
 
+def last_row(level, x):
+    return x + dear(x)[-level]
+
+
 def restacked(level, x):
     return lax.fori_loop(0, level, lambda _, s: jnp.stack([s[1] + 1, s[0] / 2]), jnp.stack([x, -x]))[0]
 
@@ -59,6 +63,7 @@ PROGRAMS = {
     "Simplify": (passes.Simplify(), on_a_scalar),
     "ShareOperands": (passes.ShareOperands(), vmapped_cond),
     "PruneSwitches": (passes.PruneSwitches(), decided),
+    "ComputeParts": (passes.ComputeParts(min_gain=0), last_row),
     "FunctionalizeConds": (passes.FunctionalizeConds(min_gain=0), on_a_scalar),
     "MergeConds": (passes.MergeConds(), two_conds),
     "SplitStackedCarries": (passes.SplitStackedCarries(min_gain=0), restacked),

@@ -12,6 +12,7 @@ import decoders
 import jax
 import jax.numpy as jnp
 import numpy as np
+import parts
 from hypothesis import strategies as st
 from jax import lax
 from jax.experimental import io_callback
@@ -109,6 +110,12 @@ decoding_programs = st.builds(
     blocks(arithmetic, 0),
     decoding,
     st.one_of(st.none(), st.none(), common),
+)
+partial_programs = st.builds(
+    lambda before, read, wrap: [*before, (wrap, [read]) if wrap else read],
+    st.lists(arithmetic, max_size=1),
+    parts.statements,
+    st.sampled_from([None] * 4 + ["scan", "vmap", "grad", "grad"]),
 )
 guarded_effects = st.tuples(st.just("cond"), common, blocks(effects, 0), st.just([]))
 effectful_programs = blocks(arithmetic | effects, 2) | st.lists(
@@ -213,6 +220,8 @@ class Machine:
                 return [*stack, payload]
             case "decode", *options:
                 values[0] = decode(jnp.stack(values[:3]), *options)
+            case "parts", work, readers:
+                values[0] = parts.run(values[0], self.scalars["m"], work, readers)
             case "move", name:
                 values[3] = MOVES[name](values[3])
             case (("read" | "write" | "accumulate" | "log" | "pure_callback"), _, _) if not self.refs:

@@ -91,6 +91,14 @@ def vmapped_cond(rows, width):
     return jax.vmap(one, (0, 0, None)), flags(rows), floats(rows, width), floats(width, width)
 
 
+def last_row(rows, width):
+    return lambda x, w: layers(x, w)[-1], floats(rows, width), floats(width, width)
+
+
+def smallest(rows, length):
+    return lambda x: jnp.argsort(x)[:, :4], floats(rows, length)
+
+
 # The program, and the passes that change it on CPU, GPU and TPU.
 DECISIONS = {
     "tiny_select": (scalar_select(2, 4), "", "", ""),
@@ -102,6 +110,10 @@ DECISIONS = {
     "lanes_in_a_long_model": (lane_select(512, 256, others=60), "", "", ""),
     "lanes_in_three_branches": (nested_lane_select(3), "CompactLanes", "", ""),
     "lanes_in_four_branches": (nested_lane_select(4), "", "", ""),
+    "tiny_part": (last_row(4, 8), "", "", ""),
+    "small_part": (last_row(256, 128), "ComputeParts", "", ""),
+    "large_part": (last_row(4096, 2048), *["ComputeParts"] * 3),
+    "end_of_a_sort": (smallest(256, 50_000), *["ComputeParts"] * 3),
     "chained_conds": (chained_conds(16), *["MergeConds"] * 3),
     "tiny_write": (selected_write(4, 8), "", "", ""),
     "small_write": (selected_write(32, 4096), "NarrowSelects", "", "NarrowSelects"),

@@ -27,8 +27,8 @@ def has_rule(eqn: ir.Eqn) -> bool:
     return eqn.primitive.name in _RULES and not draws
 
 
-# The label of a convolution's features, whose blocks are its groups.
-FEATURE_GROUPS = 1
+# The labels of a convolution's features: if their blocks are its groups, and if it has none.
+FEATURE_GROUPS, _FEATURES = 1, 2
 
 # The parameters that repeat a shape, and whether it is the first result's or the first operand's.
 SHAPE_PARAMS = {
@@ -143,12 +143,12 @@ def _dot(eqn: ir.Eqn, dimension_numbers: Any, **_: Any) -> Labelling:
 def _convolution(
     eqn: ir.Eqn, dimension_numbers: Any, batch_group_count: int, feature_group_count: int, **_: Any
 ) -> Labelling:
-    def labels(batch: int | None, features: int) -> Labels:
-        names = {batch: 0, features: FEATURE_GROUPS if feature_group_count > 1 else None}
+    def labels(batch: int | None, features: int, ungrouped: int | None = None) -> Labels:
+        names = {batch: 0, features: FEATURE_GROUPS if feature_group_count > 1 else ungrouped}
         return tuple(names.get(axis) if batch_group_count == 1 else None for axis in range(_rank(eqn.outvars[0])))
 
     image, kernel, result = dimension_numbers
-    return [labels(*image[:2]), labels(None, kernel[0])], [labels(*result[:2])]
+    return [labels(*image[:2]), labels(None, kernel[0], _FEATURES)], [labels(result[0], result[1], _FEATURES)]
 
 
 def _window(eqn: ir.Eqn, window_dimensions: Sequence[int], padding: Any, **_: Any) -> Labelling:

@@ -1,0 +1,1 @@
+"""Compute only the part of a value that is read."""

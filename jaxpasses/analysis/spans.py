@@ -104,9 +104,12 @@ class Span:
         if (self.origin, self.scale) == (larger.origin, larger.scale):
             start, step = (self.start - larger.start) // larger.step, max(self.step // larger.step, 1)
             return Span(larger.size, start, self.size, step, outer=self.outer) if self.hull(larger) == larger else None
-        if larger.origin is None and larger.step == 1 and self.fixed().within(larger):
+        if larger.origin or (inside := self.fixed().within(larger)) is None:
+            return None
+        if larger.step == 1:
             return self.moved(count=larger.size, start=self.start - larger.start)
-        return None
+        # All but one of its positions overhang, so that one will do for them all.
+        return self.moved(count=larger.size, start=inside.start, scale=0, step=0)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -106,6 +106,8 @@ def _rewrite(plan: Plan, price: Callable[[Target], Gain], site: Site) -> Proposa
 
 def _is_work(eqn: ir.Eqn) -> bool:
     """Cutting what only moves data, or what gives a single number from others, would gain nothing."""
+    if eqn.primitive.name == "reduce_sum":
+        return ir.size(eqn.invars[0]) > ir.size(eqn.outvars[0])
     return eqn.primitive.name not in _MOVING and any(ir.size(atom) > 1 for atom in (*eqn.invars, *eqn.outvars))
 
 

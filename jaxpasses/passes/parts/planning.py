@@ -122,11 +122,16 @@ class Planner:
         eqn, graph = request.eqn, self._graph
         if eqn.primitive.name not in readers.RULES and not any(request.wanted):
             return None
-        cut = supports.what_was_placed(eqn, request.part, graph) or _RULES.get(eqn.primitive.name, cuts.along_labels)(
-            request
-        )
+        rule = _RULES.get(eqn.primitive.name, cuts.along_labels)
+        cut = supports.what_was_placed(eqn, request.part, graph) or rule(request)
+        if cut is None:
+            return None
+        # Where a rule gave up one of several axes, rows along the others may be more than the whole.
+        settled = [None if part is None else _covering([part])[0] for part in cut.made]
+        if settled != list(cut.made):
+            return self._cut(request._replace(wanted=settled))
         # What lies beyond the ends could give a NaN, which a derivative would not drop.
-        return None if cut and graph.differentiable and any(part.overhangs for _, part in cut.asks) else cut
+        return None if graph.differentiable and any(part.overhangs for _, part in cut.asks) else cut
 
     def _where_not_zero(self, eqn: ir.Eqn, wanted: Sequence[list[Part]]) -> Cut | None:
         """The cut that makes only what is not zero, if that is less than what is wanted."""

@@ -31,11 +31,11 @@ def locate(origin: Origin, indices: Any) -> Any:
 
 
 def first(span: Span, places: Places) -> Any:
-    return span.start if span.origin is None else span.start + span.scale * places[span.origin]
+    return int(span.start) + (int(span.scale) * places[span.origin] if span.origin else 0)
 
 
 def positions(span: Span, places: Places) -> Any:
-    return first(span, places) + span.step * lax.iota(jnp.int32, span.size)
+    return first(span, places) + int(span.step) * lax.iota(jnp.int32, span.size)
 
 
 def where_inside(span: Span, places: Places, axis: int, value: Any, other: Any) -> Any:

@@ -16,7 +16,7 @@ from absl import logging
 from jaxpasses import ir, passes
 from jaxpasses.analysis import memo
 from jaxpasses.context import Context
-from jaxpasses.rewriting.repairs import StoreShiftedUpdates
+from jaxpasses.rewriting.repairs import Repairs
 from jaxpasses.rewriting.user_rules import UserPass
 
 Pass = Callable[[ir.Jaxpr, Context], ir.Jaxpr]
@@ -88,7 +88,7 @@ class Pipeline:
                 jaxpr, changed = self._repeat(list(group), _MAX_ROUNDS if repeatable else 1, jaxpr, context, watch)
                 gained |= changed
             # With nothing gained, XLA gets exactly what jit would give it.
-            return StoreShiftedUpdates()(jaxpr, context) if gained else original
+            return Repairs()(jaxpr, context) if gained else original
 
     def _repeat(
         self, group: Sequence[Pass], rounds: int, jaxpr: ir.Jaxpr, context: Context, watch: Watcher

@@ -21,7 +21,7 @@ from jaxpasses import explain, optimize, passes
 
 COLLECTIVE = re.compile(r" (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)(?:-start)?\(")
 # These could add communication where XLA splits arrays by itself.
-NEED_SHARD_MAP = {"WindowAttention", "CompactLanes", "NarrowSelects"}
+NEED_SHARD_MAP = {"WindowAttention", "CompactLanes", "NarrowSelects", "ComputeParts"}
 
 
 def collectives(compiled):
@@ -40,7 +40,7 @@ def test_shardings_are_kept_and_no_collective_is_added(name, sharding):
     x = jax.device_put(x, NamedSharding(devices, P(None, "i") if sharding == "automatic_columns" else P("i")))
     if sharding == "shard_map":
         fun = jax.shard_map(fun, mesh=devices, in_specs=(P(), P("i")), out_specs=P("i"))
-    if sharding == "explicit" and name in ("NarrowSelects", "ShareOperands"):
+    if sharding == "explicit" and name in ("ComputeParts", "NarrowSelects", "ShareOperands"):
         fun = jax.sharding.auto_axes(fun, out_sharding=P("i"))  # JAX cannot type these
     with jax.set_mesh(devices) if sharding == "explicit" else contextlib.nullcontext():
         fast = optimize(fun, passes=[one], verify=True)

@@ -1,9 +1,9 @@
-"""Keep new code clear of a fault in XLA, which a rewrite could otherwise expose by moving a reshape next to a write."""
+"""Keep new code clear of faults in XLA, which a rewrite could expose by bringing two operations together."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -23,14 +23,45 @@ _FUSED = families.FUSIBLE | {"gather"}
 _IN_PLACE = families.ELEMENTWISE | {"reshape", "squeeze"}
 
 
-class StoreShiftedUpdates(Pass):
-    """Where a write moves elements within one buffer, store the update before it starts."""
-
+class Repairs(Pass):
     def _rules(self, target: Target) -> Sequence[Rule]:
-        return [Rule.for_each(families.WRITES, _store_update)] if releases.overwrites_own_update(target) else []
+        rules = []
+        if releases.overwrites_own_update(target):
+            rules.append(Rule.for_each(families.WRITES, _store_update))
+        if releases.merges_windows_unclamped():
+            rules.append(Rule({"dynamic_slice", "gather"}, _clamp_nested_windows))
+        return rules
+
+
+def _clamp_nested_windows(site: Site) -> Iterator[Rewrite]:
+    graph = site.graph
+    for outer in filter(_reads_one_window, site.matches):
+        inner = graph.producer(graph.view(outer.invars[0], Step.REARRANGE | Step.COPY | Step.CAST | Step.SLICE).source)
+        if inner and _reads_one_window(inner):
+            yield from (Rewrite(functools.partial(_clamped, eqn), eqn.invars, at=eqn) for eqn in (inner, outer))
+
+
+def _reads_one_window(eqn: ir.Eqn) -> bool:
+    if eqn.primitive.name == "gather":
+        return ir.count(ir.shape(eqn.invars[1])[:-1]) == 1
+    return eqn.primitive.name == "dynamic_slice"
+
+
+def _clamped(read: ir.Eqn, operand: Any, *starts: Any) -> list[Any]:
+    if read.primitive.name == "gather":
+        is_unchecked = read.params["mode"] == lax.GatherScatterMode.PROMISE_IN_BOUNDS
+        return ir.bind(
+            read, [operand, *starts], mode=lax.GatherScatterMode.CLIP if is_unchecked else read.params["mode"]
+        )
+    if not ir.has_static_shape(read.invars[0]):
+        return ir.bind(read, [operand, *starts])
+    most = jnp.iinfo(ir.dtype(read.invars[1])).max
+    limits = [min(count - size, most) for count, size in zip(operand.shape, read.params["slice_sizes"])]
+    return ir.bind(read, [operand, *(jnp.clip(start, 0, limit) for start, limit in zip(starts, limits))])
 
 
 def _store_update(write: ir.Eqn, site: Site) -> Rewrite | None:
+    """Where a write moves elements within one buffer, store the update before it starts."""
     # XLA turns a scatter with one index into a dynamic update.
     has_many_indices = write.primitive.name in families.SCATTERS and ir.count(ir.shape(write.invars[1])[:-1]) > 1
     if has_many_indices or ir.size(ir.slices_of(write)) < 2 or not _reads_elsewhere(write, site.graph):

@@ -8,7 +8,7 @@ from jaxpasses import ir
 from jaxpasses.analysis.choices import Choice
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.regions import Plan, Region, with_expansions
-from jaxpasses.targets import in_place
+from jaxpasses.targets import in_place, merging
 from jaxpasses.targets.gain import Gain
 from jaxpasses.targets.target import Target
 
@@ -49,10 +49,15 @@ def one_branch(plan: Plan, target: Target) -> Gain:
     between = [var for cond in conds for var in cond.outvars if var not in leaving]
     spared = len(conds) * target.branch + 2 * target.traffic(between) + max(-copies, 0)
     cost = max(added - spared, _LEAST_SINKING * target.kernel)
-    # While a select waits for memory, the work that is fused with it is free.
-    free = 2 * target.traffic(choice.eqn.outvars[0] for choice in plan.choices if choice.kind != "cond")
-    saving = max(max(skipped) - free, min(max(skipped), target.element)) + max(spared - added, 0)
-    return Gain(saving, cost, loss=added - spared - min(skipped))
+    saving = beyond_memory(max(skipped), plan.choices, target) + max(spared - added, 0)
+    loss = added - spared - min(skipped) + merging.side_effects(conds, target)
+    return Gain(saving, max(cost, merging.least_saving(conds, plan.graph, target)), loss)
+
+
+def beyond_memory(skipped: float, choices: Sequence[Choice], target: Target) -> float:
+    """While a select waits for memory, the work that is fused with it is free, and skipping that saves nothing."""
+    free = 2 * target.traffic(choice.eqn.outvars[0] for choice in choices if choice.kind != "cond")
+    return max(skipped - free, min(skipped, target.element))
 
 
 def inputs_of(region: Region) -> list[ir.Var]:

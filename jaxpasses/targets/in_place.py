@@ -49,7 +49,12 @@ def added_copies(region: Region, target: Target) -> dict[int, float]:
     for choice, var, uses in _results(region):
         copies = _copies(_starting_with(first, uses), target)
         if choice.kind == "cond":
-            copies -= _copies(_own_uses(choice.eqn, var), target)
+            own = _own_uses(choice.eqn, var)
+            copies -= _copies(own, target)
+            # Work that joins a branch which passed a carry through is written elsewhere, and copied back.
+            joins = any(own[arm] is Use.PASSES and use is Use.COMPUTES for arm, use in zip(choice.arms, uses))
+            if joins and is_carried(var, region.graph) and _holds_unfused(choice.eqn):
+                copies = max(copies, 1)
         elif is_carried(var, region.graph) and Use.COMPUTES in uses and _reads_unfused(region):
             copies = max(copies, 1)
         added[choice.node] += copies * target.copying([var])
@@ -85,6 +90,10 @@ def copied_beforehand(region: Region, target: Target) -> set[ir.Var]:
 def _reads_unfused(region: Region) -> bool:
     """A select can overwrite the carry that it reads. A product in a branch cannot, so its result is copied back."""
     return any(region.graph.eqns[node].primitive.name not in families.FUSIBLE for node in region.skippable)
+
+
+def _holds_unfused(cond: ir.Eqn) -> bool:
+    return any(not families.FUSIBLE.issuperset(ir.primitives_within(branch)) for branch in cond.params["branches"])
 
 
 def _copies(uses: Uses, target: Target) -> int:

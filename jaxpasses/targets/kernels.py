@@ -50,6 +50,8 @@ def arithmetic(eqn: ir.Eqn, target: Target) -> float:
     name = eqn.primitive.name
     if name in families.VIEWS:
         return 0.0
+    if name == "div" and isinstance(eqn.invars[1], ir.Literal):
+        name = "mul"  # by the reciprocal
     if name in families.ELEMENTWISE or name in _ITERATIVE:
         work = target.element * _WEIGHTS[name] * _width(eqn.outvars[0]) * max(ir.size(eqn.outvars[0]), _VECTOR)
         return work + (_KERNELS_TO_CONVERGE * target.kernel if name in _ITERATIVE else 0.0)

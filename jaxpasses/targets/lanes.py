@@ -66,7 +66,7 @@ def compaction(region: Region, cases: Sequence[int], lanes: int, target: Target)
     merging = (len(cases) - 1) * (target.branch + target.storing(choice.eqn.outvars[0] for choice in region.choices))
     if len(cases) == region.case_count > 2:  # Most arms of a switch have few lanes, whatever the data.
         merging -= skipped / 2
-    return Gain(skipped, cost, loss=cost + merging)
+    return Gain(branches.beyond_memory(skipped, region.choices, target), cost, loss=cost + merging)
 
 
 def is_worth_doing_once(eqn: ir.Eqn, graph: Graph, target: Target) -> bool:

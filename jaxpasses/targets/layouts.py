@@ -61,7 +61,7 @@ def is_worth_swapping(dot: ir.Eqn, target: Target) -> bool:
     large, small = dot.invars[side], dot.invars[1 - side]
     summed, batch = (axes[side] for axes in dot.params["dimension_numbers"])
     last = len(ir.shape(large)) - 1
-    if target.platform != "cpu" or reads_in_place(dot) or last in batch:
+    if target.platform != "cpu" or reads_in_place(dot) or last in batch or _is_slower_in_place(large):
         return False
     if max(_SMALL_OPERAND * ir.size(small), _SMALL_RESULT * ir.size(dot.outvars[0])) > ir.size(large):
         return False
@@ -80,4 +80,10 @@ def cache_order(*, feature_first: bool) -> str:
 
 
 def reordering(cache: ir.Atom, target: Target) -> Gain:
-    return Gain(2 * target.traffic([cache]), _KERNELS_TO_REORDER * target.kernel)
+    saving = 0.0 if _is_slower_in_place(cache) else 2 * target.traffic([cache])
+    return Gain(saving, _KERNELS_TO_REORDER * target.kernel)
+
+
+def _is_slower_in_place(operand: ir.Atom) -> bool:
+    """A batched product of float16 takes longer in the order that needs no copy."""
+    return ir.dtype(operand).name == "float16"

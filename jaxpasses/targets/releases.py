@@ -18,6 +18,14 @@ def overwrites_own_update(target: Target) -> bool:
     return target.platform == "cpu" and _RELEASE < (0, 12, 2)
 
 
+def merges_windows_unclamped() -> bool:
+    """Whether a dynamic slice of a dynamic slice adds their starts before it clamps them.
+
+    One that is out of range then reads the wrong elements. Seen on 0.10.2 and 0.11.1, and not on 0.12.2.
+    """
+    return _RELEASE < (0, 12, 2)
+
+
 def slows_top_k(reader: ir.Eqn, axis: int, target: Target) -> bool:
     """Whether slicing the result of a `top_k` so makes XLA sort all keys.
 

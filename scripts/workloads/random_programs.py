@@ -275,7 +275,7 @@ def build(spec, decorate):
             y = step(inputs[0], x, w, inputs[1])
             if y.shape == x.shape:
                 return y, None
-            return x.at[0, 0].set(jnp.tanh(y.mean())), None
+            return x.at[0, 0].set(jnp.tanh(y.mean()).astype(x.dtype)), None
 
         return lax.scan(body, x, (flags, jnp.arange(_TRIPS)))[0]
 

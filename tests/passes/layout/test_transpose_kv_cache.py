@@ -151,7 +151,7 @@ def test_inside_shard_map():
 
 @pytest.mark.parametrize(
     ("use", "name"),
-    [(lambda k: jnp.cumsum(k, 1)[0, -1], "cumsum"), (lambda k: k.reshape(-1, DIM)[::200].sum(), "reshape")],
+    [(lambda k: jnp.cumsum(k, 1)[:, -1], "cumsum"), (lambda k: k.reshape(-1, DIM)[::200].sum(), "reshape")],
 )
 def test_one_use_that_cannot_follow_leaves_that_cache_alone(use, name):
     def odd_step(caches, x, i):

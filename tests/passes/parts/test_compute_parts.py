@@ -41,7 +41,6 @@ READERS = {
     "run_time": lambda y, i: y[:, i[0]],
     "run_time_window": lambda y, i: lax.dynamic_slice_in_dim(y, i[0], 5, 1),
     "window_of_a_window": lambda y, i: lax.dynamic_slice_in_dim(y, i[0], 9, 1)[:, 1::3],
-    "run_time_twice": lambda y, i: lax.dynamic_slice_in_dim(y, i[0], 9, 1)[:, i[1] % 9],
     "rows": lambda y, i: y[:, i],
     "clipped_rows": lambda y, i: y.at[:, i].get(mode="clip"),
     "filled_rows": lambda y, i: jnp.take(y, i, 1, fill_value=7),
@@ -160,6 +159,16 @@ def test_an_index_that_is_computed_from_another_part():
         return y[:, y[:, 0].argmax()]
 
     check(fun)
+
+
+@pytest.mark.parametrize("first, second", [(3, 2), (31, 2), (3, 20)])
+def test_a_window_of_a_window_is_clamped_twice(first, second):
+    def fun(x, w, first, second):
+        return layer(lax.dynamic_slice_in_dim(x, first, 9, 1), w)[:, second]
+
+    fast = optimize(fun, passes=[PARTS])
+    assert work(explain(fast)(X, W, first, second).after) == 32
+    assert_close(fast(X, W, first, second), layer(X[:, min(first, 23) + min(second, 8)], W))
 
 
 def test_integers_and_keys():

@@ -1,0 +1,150 @@
+"""Programs that a rewrite once made slower. Each test reads what XLA gets or makes of one; none is timed."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import has_branch, normal
+from jax import lax
+from jax.scipy import special
+
+from jaxpasses import explain, optimize
+
+
+def floats(*shape, dtype=jnp.float32):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def flags(*shape):
+    return jax.ShapeDtypeStruct(shape, bool)
+
+
+def compiled(fun, *args, jit=optimize):
+    return jit(fun).lower(*args).compile().as_text()
+
+
+def results(text, operation, shape):
+    """How many instructions of this kind give an array of this shape."""
+    return len(re.findall(rf"= \w+\[{','.join(map(str, shape))}\]\S* {operation}\(", text))
+
+
+def applied(fun, *args):
+    return {remark.pass_name for remark in explain(fun)(*args).remarks if remark.applied} - {"Simplify"}
+
+
+def smooth(x):
+    return jnp.exp(jnp.tanh(x))
+
+
+def log_after_a_cond(log, rows):
+    def step(carry, row):
+        log, state, count = carry
+        state = lax.cond(row[0] < 0, lambda: state / 2, lambda: state + row)
+        return (lax.cond(row[0] >= 0, lambda: log.at[count].set(state), lambda: log), state, count + 1), None
+
+    return lax.scan(step, (log, rows[0], 0), rows)[0]
+
+
+def logs_on_opposite_flags(log, rows):
+    def step(carry, row):
+        kept, dropped, count = carry
+        kept = lax.cond(row[0] > 0, lambda: kept.at[count].set(row), lambda: kept)
+        dropped = lax.cond(~(row[0] > 0), lambda: dropped.at[count].set(row), lambda: dropped)
+        return (kept, dropped, count + 1), None
+
+    return lax.scan(step, (log, -log, 0), rows)[0]
+
+
+@pytest.mark.parametrize("fun", [log_after_a_cond, logs_on_opposite_flags])
+def test_merging_adds_no_copy_of_a_carried_buffer(fun):
+    args = floats(4096, 32), floats(50, 32)
+    ours, plain = (results(compiled(fun, *args, jit=jit), "copy", (4096, 32)) for jit in (optimize, jax.jit))
+    assert ours <= plain
+
+
+def twice(arm, other):
+    return lambda p, x: lax.cond(p, arm, other, lax.cond(p, arm, other, x) + 1)
+
+
+def in_a_loop(step):
+    return lambda ps, x, *rest: lax.scan(lambda x, p: (step(p, x, *rest), None), x, ps)[0]
+
+
+def noisy_row_then_write(p, x):
+    row = lax.cond(p, lambda row: row + jax.random.uniform(jax.random.key(row.argmax()), row.shape), jnp.abs, x[0])
+    return lax.cond(p, lambda: x.at[3].set(row), lambda: x)
+
+
+def decoder(query, cache):
+    def step(i, state):
+        cache = state[1].at[:, i].set(state[0])
+        return jnp.einsum("bhs,bshd->bhd", jnp.einsum("bhd,bshd->bhs", state[0], cache), cache), cache
+
+    return lax.fori_loop(0, 8, step, (query, cache))[0]
+
+
+ROWS = jax.ShapeDtypeStruct((32,), np.int32)
+LEFT_ALONE = {
+    "arm_fused_into_a_gather": (lambda p, x, i: jnp.where(p, smooth(x), x)[i], flags(), floats(20_000, 128), ROWS),
+    "arm_fused_into_a_slice": (lambda p, x: jnp.where(p[:, None], smooth(x), x)[:2], flags(4096), floats(4096, 128)),
+    "arm_that_waits_for_memory": (lambda p, x: jnp.where(p[:, None], abs(x) / 2, x), flags(4096), floats(4096, 256)),
+    "head_in_bfloat16": (lambda x, w: x @ w.T, *(floats(n, 1024, dtype=jnp.bfloat16) for n in (1, 1024))),
+    "head_on_fused_work": (lambda x, w: x @ jnp.tanh(w).T, floats(1, 1024), floats(1024, 1024)),
+    "dequantized_head": (lambda x, w: x @ w.astype(x.dtype).T, floats(1, 1024), floats(1024, 1024, dtype=jnp.int8)),
+    "conds_of_transcendental_chains": (twice(smooth, jnp.abs), flags(), floats(512, 256)),
+    "long_conds": (twice(lambda x: jnp.tanh(x @ x), jnp.abs), flags(), floats(512, 512)),
+    "work_beside_a_passed_carry": (
+        in_a_loop(lambda p, x, w: twice(lambda x: x @ w, lambda x: x)(p, x)),
+        *(flags(6), floats(512, 64), floats(64, 64)),
+    ),
+    "small_kernels_beside_a_large_buffer": (in_a_loop(noisy_row_then_write), flags(6), floats(256, 64)),
+    "cache_of_float16": (decoder, *(floats(4, *n, 2, 32, dtype=jnp.float16) for n in ([], [1024]))),
+}
+
+
+@pytest.mark.parametrize("name", LEFT_ALONE)
+def test_left_alone(name):
+    assert not applied(*LEFT_ALONE[name])
+
+
+def test_lanes_along_the_last_axis_are_not_gathered():
+    assert " gather(" not in compiled(lambda p, x: jnp.where(p, jnp.log1p(abs(x)), x), flags(64), floats(20_000, 64))
+
+
+def test_a_special_function_that_iterates_is_worth_gathering_single_elements():
+    assert applied(lambda x: jnp.where(x > 2, special.gammainc(2.5, abs(x)), x), floats(100_000)) == {"CompactLanes"}
+
+
+def test_a_branch_hides_no_invariant_work_from_the_callers_loop():
+    step = optimize(lambda p, x, w: jnp.where(p, jnp.tanh(x @ (w @ w.T)), x))
+    assert has_branch(step, flags(), floats(4, 256), floats(256, 256))
+    looped = jax.jit(in_a_loop(step)).lower(flags(50), floats(4, 256), floats(256, 256)).compile().as_text()
+    assert re.search(r"= f32\[256,256\]\S* (dot|fusion)\(", looped.partition("ENTRY")[2])
+
+
+def test_chunks_store_no_transposed_weight():
+    def fun(p, x, w):
+        return jnp.where(p[:, None], jnp.tanh(x @ w) @ w.T, x)
+
+    text = compiled(fun, flags(128), floats(128, 512), floats(512, 4096))
+    assert " while(" in text and "f32[4096,512]" not in text
+
+
+def test_a_closed_over_constant_is_not_copied_into_each_branch():
+    weight = normal(0, 256, 256)
+    text = compiled(lambda p, x: jnp.where(p[:, None], jnp.tanh(x @ weight) @ weight, x), flags(512), floats(512, 256))
+    assert " conditional(" in text and results(text, "constant", (256, 256)) <= 1
+
+
+def test_an_argument_that_one_branch_returns_is_not_copied_for_the_others():
+    text = compiled(lambda p, x, w: jnp.where(p, jnp.tanh(x @ w), x), flags(), floats(4096, 128), floats(128, 128))
+    assert " conditional(" in text and not results(text.partition("ENTRY")[2], "copy", (4096, 128))
+
+
+def test_a_cache_of_one_sequence_is_written_in_place():
+    args = floats(1, 4, 64), floats(1, 128, 4, 64)
+    body = "".join(re.findall(r"^%region.*?^}", compiled(decoder, *args), re.MULTILINE | re.DOTALL))
+    assert body and "TransposeKVCache" in applied(decoder, *args)
+    assert not results(body, "copy", (4, 128, 64)) + results(body, "copy", (1, 4, 128, 64))

@@ -23,6 +23,9 @@ class Mark(str):
 ALL_LANES = Mark("all_lanes")
 FLAGGED_LANES = Mark("flagged_lanes")
 ATTENTION_WINDOW = Mark("attention_window")
+EXITS_EARLY = Mark("exits_early")
+LIVE_LANES = Mark("live_lanes")
+TAKEN_LANES = Mark("taken_lanes")
 KV_CACHE = Mark("kv_cache")
 # Most of a bucket is true elements, so a mask of the rest is never worth a branch.
 PADDING = Mark("padding")

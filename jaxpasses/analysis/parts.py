@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxpasses import ir
+from jaxpasses.analysis.marks import ALL_LANES
 
 # Where each of the cut axes lies in a value. None if the value does not have it.
 Axes = tuple[int | None, ...]
@@ -75,3 +76,12 @@ def spread(flags: Any, shape: Sequence[int], axes: Sequence[int]) -> Any:
     """Broadcast `flags` so that its dimensions lie at `axes`."""
     order = sorted(range(len(axes)), key=axes.__getitem__)
     return lax.broadcast_in_dim(lax.transpose(flags, order), shape, sorted(axes))
+
+
+def list_flagged(flags: Any, length: int) -> Any:
+    """The indices of the set flags. Spare places repeat the last, so that they name no other lane."""
+    lanes = lax.iota(jnp.int32, flags.size)
+    with ALL_LANES.scope():
+        places = jnp.where(flags, lax.cumsum(flags.astype(jnp.int32)) - 1, length)
+        last = jnp.where(flags, lanes, 0).max()
+    return jnp.full(length, last).at[places].set(lanes, mode="drop", wrap_negative_indices=False)

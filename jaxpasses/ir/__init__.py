@@ -34,6 +34,7 @@ from jaxpasses.ir.build import (
 from jaxpasses.ir.check import check_same_type, check_well_formed
 from jaxpasses.ir.dead_code import drop_dead_code
 from jaxpasses.ir.deferred import absorb_deferred_calls, open_deferred_call, replace_deferred_calls
+from jaxpasses.ir.equinox import ACROSS_LANES, lane_flags
 from jaxpasses.ir.flatten import flatten, inline_calls, plain_body
 from jaxpasses.ir.indexing import Indexing, slice_sizes, slices_of, update_position
 from jaxpasses.ir.loops import LOOPS, Carry, Loop, trip_count

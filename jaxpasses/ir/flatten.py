@@ -8,13 +8,13 @@ from collections.abc import Callable
 import jax
 from jax.extend import core
 
-from jaxpasses.ir import read
+from jaxpasses.ir import equinox, read
 from jaxpasses.ir.bodies import CALLS, bodies, rewrite_everywhere
 from jaxpasses.ir.build import Builder, assemble, constants
 from jaxpasses.ir.dead_code import drop_dead_code
 from jaxpasses.ir.read import Eqn, Jaxpr
 
-_MAY_CALL = CALLS | {"cond", "custom_linear_solve", "optimized"}
+_MAY_CALL = CALLS | {"cond", "custom_linear_solve", "optimized"} | equinox.EXPANDED
 
 # Each pass asks again for the flat form, mostly of a program that the last one left alone.
 _FLAT: dict[bool, weakref.WeakSet[Jaxpr]] = {False: weakref.WeakSet(), True: weakref.WeakSet()}
@@ -35,6 +35,8 @@ def plain_body(eqn: Eqn, *, differentiable: bool = False) -> Jaxpr | None:
     """The jaxpr that may stand in the place of a call."""
     if eqn.primitive.name == "custom_linear_solve" and not differentiable:
         return _solver(eqn)
+    if eqn.primitive.name in equinox.EXPANDED and not differentiable:
+        return equinox.expanded(eqn)
     if eqn.params.get("branches_platforms") == (("mosaic",), None) and not differentiable:
         return _outside_pallas(eqn)
     plain = _is_plain_call(eqn) or (not differentiable and _only_steers_derivatives(eqn))

@@ -5,11 +5,15 @@ from jaxpasses.passes.branches.functionalize_conds import FunctionalizeConds
 from jaxpasses.passes.branches.merge_conds import MergeConds
 from jaxpasses.passes.branches.prune_switches import PruneSwitches
 from jaxpasses.passes.lanes.compact_lanes import CompactLanes
+from jaxpasses.passes.lanes.drop_finished_lanes import DropFinishedLanes
 from jaxpasses.passes.lanes.narrow_selects import NarrowSelects
 from jaxpasses.passes.lanes.share_operands import ShareOperands
 from jaxpasses.passes.layout.fold_transposes import FoldTransposes
 from jaxpasses.passes.layout.transpose_kv_cache import TransposeKVCache
+from jaxpasses.passes.loops.exit_early import ExitEarly
+from jaxpasses.passes.loops.hoist_invariants import HoistInvariants
 from jaxpasses.passes.loops.split_stacked_carries import SplitStackedCarries
+from jaxpasses.passes.loops.write_in_place import WriteInPlace
 from jaxpasses.passes.outlining.outline_subgraphs import OutlineSubgraphs
 from jaxpasses.passes.parts.compute_parts import ComputeParts
 from jaxpasses.passes.simplify import Simplify
@@ -19,6 +23,7 @@ DEFAULT = (
     ShareOperands(),
     PruneSwitches(),
     ComputeParts(),
+    HoistInvariants(),
     FunctionalizeConds(),
     MergeConds(),
     SplitStackedCarries(),
@@ -26,15 +31,21 @@ DEFAULT = (
     TransposeKVCache(),
     WindowAttention(),
     CompactLanes(),
+    DropFinishedLanes(),
+    WriteInPlace(),
     NarrowSelects(),
+    ExitEarly(),
 )
 
 __all__ = [
     "DEFAULT",
     "CompactLanes",
     "ComputeParts",
+    "DropFinishedLanes",
+    "ExitEarly",
     "FoldTransposes",
     "FunctionalizeConds",
+    "HoistInvariants",
     "MergeConds",
     "NarrowSelects",
     "OutlineSubgraphs",
@@ -44,4 +55,5 @@ __all__ = [
     "SplitStackedCarries",
     "TransposeKVCache",
     "WindowAttention",
+    "WriteInPlace",
 ]

@@ -102,6 +102,11 @@ def case_number(which: Any, count: int) -> Any:
     return jnp.clip(which.astype(jnp.int32), 0, count - 1)
 
 
+def branch_number(index: Any, count: int) -> Any:
+    """The branch that a cond takes. Unlike `lax.switch`, it sends a negative index to its last."""
+    return jnp.where(index < 0, count - 1, case_number(jnp.asarray(index), count))
+
+
 def _take_arm(choice: Choice, case: int, values: ir.Values) -> list[Any]:
     """The results of a choice in one case."""
     eqn, arm = choice.eqn, choice.arms[case]

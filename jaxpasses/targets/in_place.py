@@ -61,6 +61,18 @@ def added_copies(region: Region, target: Target) -> dict[int, float]:
     return added
 
 
+def own_copies(cond: ir.Eqn, var: ir.Var, target: Target) -> int:
+    """How often XLA copies one result of a cond as it stands."""
+    return _copies(_own_uses(cond, var), target)
+
+
+def copies_with_first(cond: ir.Eqn, first: int, target: Target) -> float:
+    """The time of the copies of a cond whose branches are rotated so that this one comes first."""
+    return sum(
+        _copies(_starting_with(first, _own_uses(cond, var)), target) * target.copying([var]) for var in cond.outvars
+    )
+
+
 def is_carried(var: ir.Var, graph: Graph) -> bool:
     return (graph.scope.invariant is not None or graph.scope.in_callers_loop) and var in graph.order.results
 

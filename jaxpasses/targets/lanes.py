@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from jaxpasses import ir
@@ -48,14 +48,29 @@ class Tier(NamedTuple):
     most: int
 
 
+def counting(lanes: int, target: Target) -> float:
+    return _KERNELS_TO_COUNT * target.kernel + _TO_COUNT * target.element * lanes
+
+
+def listing(lanes: int, target: Target) -> float:
+    return _KERNELS_TO_LIST * target.kernel + _TO_LIST * target.element * lanes
+
+
+def fixed_cost(starts: float, equations: int, shared: Iterable[ir.Atom], target: Target) -> float:
+    """What some work takes on a chunk of any size."""
+    # On all lanes the starts of its fused kernels are hidden; on a small chunk they are not.
+    fusions = target.kernel * equations / _EQUATIONS_PER_FUSION
+    # Every chunk reads the shared operands again, and a product repacks them.
+    return starts + fusions + _REREADS * target.traffic(shared) + target.branch
+
+
 def overhead(region: Region, lanes: int, target: Target) -> float:
     """The time to count the flags, to branch, and to move values in and out of the branch."""
     graph, results = region.graph, [choice.eqn.outvars[0] for choice in region.choices]
-    counting = _KERNELS_TO_COUNT * target.kernel + _TO_COUNT * target.element * lanes
     storing = target.timing(graph.jaxpr).to_store([*branches.inputs_of(region), *results])
     # A select could have overwritten the carry that it reads. A branch writes elsewhere, and that is copied back.
     copying = sum(target.copying([var]) for var in results if in_place.is_carried(var, graph))
-    return target.branch + counting + storing + copying
+    return target.branch + counting(lanes, target) + storing + copying
 
 
 def compaction(region: Region, cases: Sequence[int], lanes: int, target: Target) -> Gain:
@@ -92,21 +107,18 @@ class ChunkCosts:
     def estimate(cls, arm: Restriction, results: Sequence[tuple[ir.Var, Axes]], target: Target) -> ChunkCosts:
         eqns, lanes, timing = arm.partial_eqns(), math.prod(arm.counts), target.timing(arm.graph.jaxpr)
         equations, starts = sum(map(ir.code_size, eqns)), target.starts_only.timing(arm.graph.jaxpr).total(eqns)
-        # Every chunk reads the shared operands again, and a product repacks them.
         shared = set(ir.free_variables(eqns)).difference(var for var, _ in arm.taken)
-        rereading = _REREADS * target.traffic(var for eqn in eqns for var in ir.variables(eqn.invars) if var in shared)
+        reread = [var for eqn in eqns for var in ir.variables(eqn.invars) if var in shared]
         moved = [*arm.taken, *results]
-        moving = sum(_time_to_move(var, axes, arm.counts, target) for var, axes in moved)
+        moving = sum(time_to_move(var, axes, arm.counts, target) for var, axes in moved)
         # The chunks write into the other arm's results, which must be stored first.
         starting = target.storing(var for var, _ in results)
-        # The whole arm hides the starts of its fused kernels; a small chunk does not.
-        fusions = target.kernel * equations / _EQUATIONS_PER_FUSION
         return cls(
             lanes,
             equations,
             whole=timing.total(eqns),
-            listing=_KERNELS_TO_LIST * target.kernel + _TO_LIST * target.element * lanes + starting,
-            per_chunk=starts + fusions + rereading + target.branch + len(moved) * target.kernel,
+            listing=listing(lanes, target) + starting,
+            per_chunk=fixed_cost(starts, equations, reread, target) + len(moved) * target.kernel,
             per_lane=(timing.in_full(eqns) - starts + moving) / lanes,
         )
 
@@ -134,7 +146,7 @@ class ChunkCosts:
         return [tier for tier in tiers if tier.most]
 
 
-def _time_to_move(var: ir.Var, axes: Axes, counts: Sequence[int], target: Target) -> float:
+def time_to_move(var: ir.Atom, axes: Axes, counts: Sequence[int], target: Target) -> float:
     """The time to gather or scatter every lane of a value."""
     # One that lacks some of the lane axes is gathered again for each position along them.
     repeats = math.prod(count for count, axis in zip(counts, axes) if axis is None)

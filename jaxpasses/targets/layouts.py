@@ -17,7 +17,9 @@ LEAST_READS_OF_A_GIVEN_ORDER = 2
 # Swapping a product's operands moves its small operand and its result, so they must be this many times smaller.
 _SMALL_OPERAND, _SMALL_RESULT = 8, 2
 _KERNELS_TO_SWAP = 4
-_KERNELS_TO_REORDER = 2
+_KERNELS_TO_REORDER = 5
+# Copying shorter rows, in bytes, is no faster than copying elements.
+_SHORTEST_ROW = 64
 
 
 def rows_to_fold(target: Target) -> int:
@@ -64,6 +66,8 @@ def is_worth_swapping(dot: ir.Eqn, target: Target) -> bool:
     if target.platform != "cpu" or reads_in_place(dot) or last in batch or _is_slower_in_place(large):
         return False
     if max(_SMALL_OPERAND * ir.size(small), _SMALL_RESULT * ir.size(dot.outvars[0])) > ir.size(large):
+        return False
+    if ir.count(ir.shape(large)[-1:]) * ir.dtype(large).itemsize < _SHORTEST_ROW:
         return False
     # It wants the summed axis last on the left, and not last on the right.
     moves_last_axis = (last in summed) == (side == 1)

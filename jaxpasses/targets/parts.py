@@ -11,7 +11,7 @@ from jaxpasses import ir
 from jaxpasses.analysis import families
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.spans import Part
-from jaxpasses.targets import kernels
+from jaxpasses.targets import kernels, releases
 from jaxpasses.targets.gain import Gain
 from jaxpasses.targets.target import Target, for_platform
 
@@ -91,10 +91,11 @@ def is_worth_ranking(k: int, count: int) -> bool:
 
 
 def ranking(sort: ir.Eqn, k: int, share: float, target: Target) -> float:
-    """What `top_k` on a share of the rows saves, if each key passes through the whole heap."""
+    """What `top_k` on a share of the rows saves, if the keys come in the order that takes each through the heap."""
     keys = sort.invars[0]
     ranked = share * (target.element * ir.size(keys) * (_TO_RANK + _TO_SIFT * math.log2(k)) + target.storing([keys]))
-    return kernels.arithmetic(sort, target) - ranked - 2 * target.kernel
+    sorting = kernels.arithmetic(sort, target) / (4 if releases.sorts_ordered_keys_quickly(target) else 1)
+    return sorting - ranked - 2 * target.kernel
 
 
 def shielding(top_k: ir.Eqn, target: Target) -> Gain:

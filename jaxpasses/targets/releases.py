@@ -39,6 +39,19 @@ def slows_top_k(reader: ir.Eqn, axis: int, target: Target) -> bool:
 def copies_around_branches(target: Target) -> bool:
     """Whether a buffer stays in place only if the first branch passes it through and one other writes it.
 
-    Seen on 0.10.2, and not on 0.12.2.
+    Seen on 0.10.2, and not on 0.11.1 or 0.12.2.
     """
-    return _RELEASE < (0, 12, 2)
+    return _RELEASE < (0, 11, 1)
+
+
+def copies_for_old_values(writes: int, target: Target) -> bool:
+    """Whether a carry is copied on each trip if its old value is read beside so many writes.
+
+    For two writes, as in a swap, that was seen on 0.10.2, 0.11.1 and 0.12.2. For one it was not seen on the last.
+    """
+    return target.platform == "cpu" and (writes > 1 or _RELEASE < (0, 12, 2))
+
+
+def sorts_ordered_keys_quickly(target: Target) -> bool:
+    """Whether keys that are in order already take a quarter of the time. Seen on 0.12.2, and not on 0.10.2."""
+    return target.platform == "cpu" and _RELEASE > (0, 10, 2)

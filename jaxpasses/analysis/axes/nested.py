@@ -74,7 +74,7 @@ class NestedAxes:
         first: dict[int | None, Hashable] = {}
         for i, (dimensions, labels) in enumerate(zip(places, [*signature.operands, *signature.results])):
             for axis, (dimension, name) in enumerate(zip(dimensions, labels)):
-                if name in parallel or (name is not None and signature.inner):
+                if name in parallel or (name is not None and (signature.inner or signature.is_harmless)):
                     self._tie([dimension], [first.setdefault(name, dimension)])
                 else:
                     self._mixers[dimension] = signature.mixers.get((i - len(eqn.invars), axis), eqn)

@@ -197,7 +197,9 @@ def _triangular_solve(eqn: ir.Eqn, left_side: bool, **_: Any) -> Labelling:
 
 
 _RULES: dict[str, Callable[..., Labelling]] = {
-    **dict.fromkeys([*families.ELEMENTWISE, "threefry2x32", "random_fold_in", "random_clone"], _elementwise),
+    **dict.fromkeys(
+        [*families.ELEMENTWISE, "threefry2x32", "random_fold_in", "random_clone", "nonbatchable"], _elementwise
+    ),
     **dict.fromkeys(["slice", "dynamic_slice", "tile"], _resizing),
     **dict.fromkeys([*families.CUMULATIVE, "split", "top_k"], _along("axis")),
     **dict.fromkeys(["concatenate", "sort"], _along("dimension")),

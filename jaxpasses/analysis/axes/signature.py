@@ -26,6 +26,7 @@ class Signature:
             (equation, number), or a result as (None, number).
         meetings: The labels of every value in the bodies, at any depth.
         mixers: For an unlabelled (result, axis) of a loop or branch, the equation inside that mixes it.
+        is_harmless: Whether it may run on fewer positions of the labels that it reduces.
     """
 
     operands: Sequence[Labels]
@@ -34,6 +35,7 @@ class Signature:
     inner: Sequence[Mapping[Hashable, Labels]] = ()
     meetings: Collection[Labels] = ()
     mixers: Mapping[tuple[int, int], ir.Eqn] = dataclasses.field(default_factory=dict)
+    is_harmless: bool = False
 
 
 def common_blocks(eqn: ir.Eqn, operands: Sequence[Labels], results: Sequence[Labels]) -> dict[int, int]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -19,13 +19,18 @@ Scales = Mapping[Any, Fraction]
 class AxisTable:
     """Answers, and remembers, questions about the axes of equations with static shapes."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, apart: Collection[str] = ()) -> None:
+        """`apart` names reductions whose results, by their makers' promise, change nothing for any one position."""
+        self._apart = apart
         self._signatures: dict[ir.Eqn, Signature] = {}
 
     def __getitem__(self, eqn: ir.Eqn) -> Signature:
         if eqn not in self._signatures:
             if eqn.primitive.name == "shard_map" or not effects.is_pure(eqn, differentiable=False):
                 signature = Signature(*rules.unknown(eqn), {})
+            elif eqn.primitive.name in self._apart:
+                lanes = tuple(range(len(ir.shape(eqn.invars[0]))))
+                signature = Signature([lanes], [()], common_blocks(eqn, [lanes], [()]), is_harmless=True)
             elif ir.bodies(eqn):
                 signature = NestedAxes(eqn, self.__getitem__).signature()
             else:
@@ -41,8 +46,7 @@ class AxisTable:
         """Apply `eqn` to operands whose labelled dimensions are already scaled."""
         signature, name = self[eqn], eqn.primitive.name
         if signature.inner:
-            bodies = [self._resize_body(body.jaxpr, signature, body.index, scales) for body in ir.bodies(eqn)]
-            return ir.bind_with_bodies(eqn, operands, bodies)
+            return ir.bind_with_bodies(eqn, operands, self.resize_bodies(eqn, scales))
         if name == "conv_general_dilated":
             groups = eqn.params["feature_group_count"] * scales.get(rules.FEATURE_GROUPS, 1)
             return ir.bind(eqn, operands, feature_group_count=int(groups))
@@ -56,6 +60,9 @@ class AxisTable:
             for size, new in zip(eqn.params[param], _scaled(eqn.params[param], labels, scales))
         ]
         return ir.bind(eqn, operands, **{param: tuple(sizes)})
+
+    def resize_bodies(self, eqn: ir.Eqn, scales: Scales) -> list[ir.Jaxpr]:
+        return [self._resize_body(body.jaxpr, self[eqn], body.index, scales) for body in ir.bodies(eqn)]
 
     def _resize_body(self, jaxpr: ir.Jaxpr, signature: Signature, index: int, scales: Scales) -> ir.Jaxpr:
         labels = signature.inner[index]

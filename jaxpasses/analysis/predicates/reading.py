@@ -60,6 +60,10 @@ class Terms(Algebra):
                 self._of.update(zip(eqn.outvars, self._of_results(eqn)))
         return self._of[atom]
 
+    def assume(self, var: ir.Var, term: Term) -> None:
+        """Give a variable another term, before any is asked for."""
+        self._of[var] = term
+
     def range_of(self, atom: ir.Atom) -> Range:
         """The range of an atom's term. Finding a term reads all that leads to it, which this often need not."""
         eqn = self._definitions.get(atom) if isinstance(atom, ir.Var) else None

@@ -135,7 +135,7 @@ class Compaction:
 
         with FLAGGED_LANES.scope():
             values.replay(arm.work.whole_eqns())
-            flagged = _list_flagged(flags.ravel(), math.ceil(tier.most / chunk) * chunk)
+            flagged = parts.list_flagged(flags.ravel(), math.ceil(tier.most / chunk) * chunk)
             trips = (flags.sum(dtype=jnp.int32) + (chunk - 1)) // chunk
             return lax.fori_loop(jnp.int32(0), trips, one_chunk, start)
 
@@ -152,12 +152,3 @@ class Compaction:
 
 def _zeros(var: ir.Var) -> Any:
     return ir.with_weak_type(ir.full_like(var, 0), False)
-
-
-def _list_flagged(flags: jax.Array, length: int) -> jax.Array:
-    """The indices of the set flags. Spare places repeat the first, so the arm never sees another lane."""
-    lanes = lax.iota(jnp.int32, flags.size)
-    with ALL_LANES.scope():
-        places = jnp.where(flags, lax.cumsum(flags.astype(jnp.int32)) - 1, length)
-    first = jnp.full(length, lax.argmax(flags, 0, jnp.int32))
-    return first.at[places].set(lanes, mode="drop", wrap_negative_indices=False)

@@ -17,6 +17,7 @@ from jaxpasses.passes.parts import cuts, readers, scans, shifts, sorts, supports
 from jaxpasses.passes.parts.cuts import Cut, CutRule, Request, Wanted
 from jaxpasses.passes.parts.pricing import Prices
 from jaxpasses.passes.parts.supports import Supports
+from jaxpasses.rewriting.branching import branch_number
 from jaxpasses.targets import Target, hoisting
 from jaxpasses.targets.parts import LARGEST_SHARE, MOST_PIECES
 
@@ -177,8 +178,7 @@ def _cond(request: Request) -> Cut | None:
 
     def build(places: taking.Places, index: Any, *operands: Any) -> list[Any]:
         branches = [functools.partial(branch, jaxpr, places) for jaxpr in eqn.params["branches"]]
-        # A raw cond sends every index that is out of range to its last branch.
-        return lax.switch(lax.select(index < 0, lax.full_like(index, len(branches) - 1), index), branches, *operands)
+        return lax.switch(branch_number(index, len(branches)), branches, *operands)
 
     def saving(target: Target) -> float:
         return target.of_branches([max(Prices(plan, target).net(plan.cuts), 0.0) for plan in inner])

@@ -1,0 +1,128 @@
+"""Let a vmapped while loop work only on the lanes that have not ended.
+
+Legal if no lane reads another. The loop runs as written until few lanes are left, and then gathers them into chunks.
+Counters that are equal in all running lanes become one, so that they index a column and not a scattered set.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from jaxpasses import ir
+from jaxpasses.analysis import effects, families
+from jaxpasses.analysis.axes import AxisTable
+from jaxpasses.analysis.graph import Graph
+from jaxpasses.analysis.marks import FLAGGED_LANES, LIVE_LANES
+from jaxpasses.analysis.predicates import counters
+from jaxpasses.passes.lanes.equal_indices import index_once
+from jaxpasses.passes.lanes.lane_loops import LaneLoop, Rounds, with_flags
+from jaxpasses.passes.lanes.untaken_lanes import skip_untaken
+from jaxpasses.rewriting import Hazard, Pass, Proposal, Refusal, Rewrite, Rule, Site
+from jaxpasses.rewriting.wording import named
+from jaxpasses.targets import Target, finished_lanes
+from jaxpasses.targets.finished_lanes import Schedule
+
+_INDEXING = families.SCATTERS | {"gather"}
+
+
+@dataclasses.dataclass(frozen=True)
+class DropFinishedLanes(Pass):
+    """Run a vmapped while loop on the lanes that still need it.
+
+    Attributes:
+        chunk: How many lanes run together once half have ended. By default the cost model decides when and how many.
+    """
+
+    chunk: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.chunk is not None:
+            self._require_at_least(1, "chunk", whole=True)
+
+    def _rules(self, target: Target) -> Sequence[Rule]:
+        min_gain = finished_lanes.MIN_GAIN if self.chunk is None else 0
+        avoids = [LIVE_LANES, FLAGGED_LANES]
+        return [
+            Rule.for_each({"while"}, skip_untaken),
+            Rule.for_each({"while"}, self._drop, min_gain=min_gain, avoids=avoids),
+            Rule.for_each({"while"}, _share_counters, avoids=avoids),
+            Rule.for_each(_INDEXING, index_once),
+        ]
+
+    def _drop(self, eqn: ir.Eqn, site: Site) -> Proposal:
+        loop = ir.Loop(eqn)
+        assert loop.test is not None
+        flags = loop.test.outvars[0] if loop.lanes else ir.lane_flags(loop.test)
+        if not isinstance(flags, ir.Var) or ir.size(flags) < 2 or not all(map(_can_be_gathered, (flags, *eqn.invars))):
+            return None
+        count = max(ir.shape(flags))
+        price = functools.partial(finished_lanes.dropping, loop, count)
+        if not price(site.target).pays(site.rule.min_gain):
+            return None
+        if not effects.is_pure(eqn, differentiable=False):
+            return Refusal("all lanes make every trip, since the loop has an effect")
+
+        table, flags_axis = AxisTable(apart=ir.ACROSS_LANES), ir.shape(flags).index(count)
+        signature = table[eqn]
+        label = signature.inner[0][flags][flags_axis]
+        if label is None or signature.blocks[label] != count:
+            mixer = next((one for (i, a), one in signature.mixers.items() if ir.shape(eqn.outvars[i])[a] == count), eqn)
+            return Refusal(f"all lanes make every trip, since {named(mixer)} may mix them")
+        axes = [labels.index(label) if label in labels else None for labels in signature.operands]
+        if any(axis is not None and ir.shape(atom)[axis] != count for atom, axis in zip(eqn.invars, axes)):
+            return None
+        if not (schedule := self._schedule(loop, count, axes, site.target)).most:
+            return None
+
+        wide = LaneLoop(loop, with_flags(loop.test, loop), loop.body, _equal_counters(loop, site.graph))
+        remark = (
+            f"once {schedule.most} of {count} lanes are left, this loop runs only those, {schedule.chunk} at a time"
+        )
+        return Rewrite(
+            Rounds(wide, table, label, axes, flags_axis, count, schedule).build,
+            eqn.invars,
+            remark,
+            price=price,
+            hazards=Hazard.INDEXES | Hazard.NO_DERIVATIVE,
+            growth=ir.code_size(eqn),
+        )
+
+    def _schedule(self, loop: ir.Loop, count: int, axes: Sequence[int | None], target: Target) -> Schedule:
+        if self.chunk is not None:
+            return Schedule(min(self.chunk, count), most=count // 2, start=0, trips=2)
+        return finished_lanes.schedule(loop, count, axes, target)
+
+
+def _can_be_gathered(atom: ir.Atom) -> bool:
+    return ir.is_unsharded(atom) and ir.has_static_shape(atom) and not ir.varying_axes(atom)
+
+
+def _share_counters(eqn: ir.Eqn, site: Site) -> Proposal:
+    loop = ir.Loop(eqn)
+    assert loop.test is not None
+    if not loop.lanes or not all(map(_can_be_gathered, eqn.invars)) or not all(map(effects.is_pure, loop.test.eqns)):
+        return None
+    if not (equal := _equal_counters(loop, site.graph)):
+        return None
+    shared = LaneLoop(loop, loop.test, loop.body, equal)
+
+    def build(*operands: Any) -> list[Any]:
+        return shared.run(operands, shared.begin(operands)).carry
+
+    return Rewrite(build, eqn.invars, "the lanes of this loop share one counter", hazards=Hazard.INDEXES)
+
+
+def _equal_counters(loop: ir.Loop, graph: Graph) -> dict[int, tuple[int, int]]:
+    """The counters that start alike in all lanes and index something. Lanes that have ended do not use theirs."""
+    if not loop.lanes or not effects.is_pure(loop.eqn, differentiable=False):
+        return {}
+    body, equal = graph.enter(ir.bodies(loop.eqn)[1]), {}
+    for carry, step in counters.steps(loop):
+        start = graph.constant(carry.start)
+        readers = (body.eqns[node] for node in body.order.descendants(body.order.readers[carry.old]))
+        if start is not None and any(eqn.primitive.name in _INDEXING for eqn in readers):
+            equal[carry.number] = int(start), step
+    return equal

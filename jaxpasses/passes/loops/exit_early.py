@@ -1,0 +1,184 @@
+"""End a scan or a counted loop once nothing that is read afterwards can change.
+
+    scan(lambda x, done: (where(done, x, f(x)), done | test(x)))   ->   while not done.all(): ...
+
+Legal for a loop without effects. Counters and later rows get the values that they would have had.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxpasses import ir
+from jaxpasses.analysis import effects, families
+from jaxpasses.analysis.graph import Graph
+from jaxpasses.analysis.marks import EXITS_EARLY, LIVE_LANES
+from jaxpasses.passes.loops.counted import Counted, State
+from jaxpasses.passes.loops.freezing import Freeze, find_freezes
+from jaxpasses.rewriting import Hazard, Pass, Proposal, Refusal, Rewrite, Rule, Site
+from jaxpasses.rewriting.wording import plural
+from jaxpasses.targets import Gain, Target, loops
+
+
+@dataclasses.dataclass(frozen=True)
+class ExitEarly(Pass):
+    """End a loop when a flag has frozen its results, when no later trip is read, or when its carry repeats.
+
+    Attributes:
+        every: How many trips lie between two tests. By default the tests take about 1.5% of the time.
+    """
+
+    every: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.every is not None:
+            self._require_at_least(1, "every", whole=True)
+
+    def _rules(self, target: Target) -> Sequence[Rule]:
+        return [Rule.for_each(ir.LOOPS, self._propose, min_gain=loops.MIN_GAIN if self.every is None else 0)]
+
+    def _propose(self, eqn: ir.Eqn, site: Site) -> Proposal:
+        graph, loop = site.graph, ir.Loop(eqn)
+        if EXITS_EARLY.is_on(eqn) or LIVE_LANES.is_on(eqn) or not all(map(_is_plain, (*eqn.invars, *eqn.outvars))):
+            return None
+        counted = Counted.of(loop, graph)
+        if counted is None or (
+            self.every is None and not loops.is_worth_a_look(loop, counted.estimated_trips, site.target)
+        ):
+            return None
+        body = graph.enter(ir.bodies(eqn)[-1])
+        read = [i for i, var in enumerate(eqn.outvars) if var in graph.order.results or graph.users(var)]
+        freezes = sorted(find_freezes(loop, body, read, counted.steps, loops.MOST_FLAGS), key=lambda one: one.drops_nan)
+        if not effects.is_pure(eqn, differentiable=False):
+            return Refusal("this loop makes every trip, since it has an effect") if freezes else None
+        rewrites = [self._frozen(counted, freeze, site.target) for freeze in freezes]
+        if _repeats_itself(counted, body):
+            rewrites.append(self._settled(counted, site.target))
+        allowed = [one for one in rewrites if not (site.strict and Hazard.DROPS_NAN in one.hazards)]
+        paying = [one for one in allowed if one.price and site.pays(one.price(site.target))]
+        return paying[0] if paying else rewrites[0] if freezes else None
+
+    def _frozen(self, counted: Counted, freeze: Freeze, target: Target) -> Rewrite:
+        loop, trips = counted.loop, counted.estimated_trips
+        test = functools.partial(loops.time_to_test, freeze.eqns, freeze.flags, loop)
+        hazards = Hazard.DROPS_NAN if freeze.drops_nan else Hazard.NONE
+        if freeze.is_scheduled:
+            build = functools.partial(_until_last_needed, counted, freeze)
+            remark = "this loop ends after the last trip that can change its results"
+            return _rewrite(counted, build, remark, lambda on: loops.shortening(test(on), trips, loop, on), hazards)
+        size = self.every or loops.block(test(target), loop, target)
+        build = functools.partial(_until_frozen, counted, freeze, size)
+        remark = f"this loop ends once its flags have frozen its results; tested every {_trips(size)}"
+        return _rewrite(
+            counted, build, remark, lambda on: loops.exiting(test(on), trips, loop, on, has_flag=True), hazards
+        )
+
+    def _settled(self, counted: Counted, target: Target) -> Rewrite:
+        loop, trips = counted.loop, counted.estimated_trips
+        test = functools.partial(loops.time_to_compare, [carry.old for carry in _state(counted)])
+        size = self.every or loops.block(test(target), loop, target)
+        build = functools.partial(_until_repeated, counted, size)
+        remark = f"this loop ends if its carry repeats bit for bit; tested every {_trips(size)}"
+        return _rewrite(counted, build, remark, lambda on: loops.exiting(test(on), trips, loop, on, has_flag=False))
+
+
+def _rewrite(
+    counted: Counted,
+    build: Callable[[ir.Values], Sequence[Any]],
+    remark: str,
+    price: Callable[[Target], Gain],
+    hazards: Hazard = Hazard.NONE,
+) -> Rewrite:
+    # On several devices, asking whether all flags agree would be a collective.
+    hazards |= Hazard.NO_DERIVATIVE | Hazard.INDEXES
+    return Rewrite.replaying(build, counted.inputs, remark, price=price, hazards=hazards)
+
+
+def _trips(count: int) -> str:
+    return plural(count, "trip").removeprefix("1 ")
+
+
+def _is_plain(atom: ir.Atom) -> bool:
+    return ir.is_ref(atom) or (ir.is_unsharded(atom) and ir.has_static_shape(atom))
+
+
+def _state(counted: Counted) -> list[ir.Carry]:
+    return [carry for carry in counted.loop.carries if carry.number not in counted.steps and carry.new is not carry.old]
+
+
+def _repeats_itself(counted: Counted, body: Graph) -> bool:
+    """Whether a trip depends on nothing but a state that could come to rest."""
+    loop, order = counted.loop, body.order
+    counters = [loop.carries[number] for number in counted.steps]
+    if any(len(order.readers[one.old]) > 1 or one.old in order.results for one in counters):
+        return False
+    if any(order.readers[one.new] or loop.body.outvars.count(one.new) > 1 for one in counters):  # type: ignore[index]
+        return False
+    is_comparable = all(ir.has_dtype(carry.old, jnp.number, jnp.bool_) for carry in _state(counted))
+    return is_comparable and not loop.slices and families.RANDOM.isdisjoint(ir.primitives_within(loop.body))
+
+
+def _holds(counted: Counted, freeze: Freeze, outer: ir.Values, carry: Sequence[Any], slices: Sequence[Any]) -> Any:
+    values = ir.Values.entering(counted.loop.body, [*counted.constants(outer), *carry, *slices])
+    values.replay(freeze.eqns)
+    return (values[freeze.flags] == jnp.asarray(freeze.value, ir.dtype(freeze.flags))).all()
+
+
+def _until_last_needed(counted: Counted, freeze: Freeze, values: ir.Values) -> list[Any]:
+    start, length = counted.begin(values), counted.length(values)
+
+    def is_idle(trip: Any) -> Any:
+        carry = list(start.carry)
+        for number, step in counted.steps.items():
+            carry[number] += trip.astype(carry[number].dtype) * jnp.asarray(step).astype(carry[number].dtype)
+        return _holds(counted, freeze, values, carry, counted.slices(values, trip))
+
+    trips = lax.iota(jnp.int32, length)
+    # One idle trip is made, since it gives the rows and the results that all later ones would.
+    end = jnp.minimum(jnp.where(jax.vmap(is_idle)(trips), 0, trips + 1).max() + 1, length)
+    return counted.finish(values, counted.run_until(values, start, end), period=1)
+
+
+def _until_frozen(counted: Counted, freeze: Freeze, size: int, values: ir.Values) -> list[Any]:
+    def block(state: State) -> tuple[State, Any]:
+        is_frozen = _holds(counted, freeze, values, state.carry, counted.slices(values, state.trips))
+        if size == 1:
+            return counted.step(values, state), is_frozen
+        trips = jnp.minimum(jnp.where(is_frozen, 1, size).astype(state.trips.dtype), length - state.trips)
+        return counted.run_until(values, state, state.trips + trips), is_frozen
+
+    length = counted.length(values)
+    return counted.finish(values, _until_done(block, counted.begin(values), length), period=1)
+
+
+def _until_repeated(counted: Counted, size: int, values: ir.Values) -> list[Any]:
+    """A state that comes back after a block comes back after each. So whole blocks must be what is left."""
+
+    def block(old: State) -> tuple[State, Any]:
+        trips = (length - old.trips - 1) % size + 1
+        new = counted.step(values, old) if size == 1 else counted.run_until(values, old, old.trips + trips)
+        same = [(_bits(old.carry[one.number]) == _bits(new.carry[one.number])).all() for one in _state(counted)]
+        return new, functools.reduce(jnp.logical_and, same, trips == size)
+
+    length = counted.length(values)
+    return counted.finish(values, _until_done(block, counted.begin(values), length), period=size)
+
+
+def _until_done(block: Callable[[State], tuple[State, Any]], start: State, length: Any) -> State:
+    with EXITS_EARLY.scope():
+        return lax.while_loop(lambda s: ~s[1] & (s[0].trips < length), lambda s: block(s[0]), (start, False))[0]
+
+
+def _bits(value: Any) -> Any:
+    if jnp.issubdtype(value.dtype, jnp.complexfloating):
+        return _bits(jnp.stack([value.real, value.imag]))
+    if not jnp.issubdtype(value.dtype, jnp.floating):
+        return value
+    return lax.bitcast_convert_type(value, jnp.dtype(f"uint{jnp.finfo(value.dtype).bits}"))

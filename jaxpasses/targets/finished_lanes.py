@@ -1,0 +1,61 @@
+"""When a vmapped while loop should gather the lanes that still run, and how many at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jaxpasses import ir
+from jaxpasses.targets import lanes
+from jaxpasses.targets.gain import Gain
+from jaxpasses.targets.lanes import ChunkCosts
+from jaxpasses.targets.target import Target
+
+# A trip must take this many times what counting its lanes does.
+MIN_GAIN = 10.0
+# Gathering may take this share of the trips that a chunk then makes, and this share of the trips before it.
+_SHARE_OF_A_ROUND, _SHARE_OF_THE_START = 0.15, 0.04
+# A chunk's work is this many times its fixed cost.
+_WORK_OF_A_CHUNK = 2
+# Rounds grow with the loop, so that a lane which ends runs on for at most this share of the trips so far.
+ROUNDS_PER_DOUBLING = 8
+
+
+class Schedule(NamedTuple):
+    """After `start` trips, once at most `most` lanes run, they go on `chunk` at a time for rounds of `trips` trips."""
+
+    chunk: int
+    most: int
+    start: int
+    trips: int
+
+
+def schedule(loop: ir.Loop, count: int, axes: Sequence[int | None], target: Target) -> Schedule:
+    """`axes` says where the lanes lie in each operand. `most` is 0 if gathering never pays."""
+    moved = [(atom, axis) for atom, axis in zip(loop.eqn.invars, axes) if axis is not None]
+    shared = [atom for atom, axis in zip(loop.eqn.invars, axes) if axis is None]
+    whole, starts = _trip(loop, target), _trip(loop, target.starts_only)
+    equations = ir.code_size(loop.eqn)
+    per_chunk = lanes.fixed_cost(starts, equations, shared, target)
+    costs = ChunkCosts(count, equations, whole, 0.0, per_chunk, max(whole - starts, target.element) / count)
+    chunk = min(2 ** max(round(math.log2(_WORK_OF_A_CHUNK * per_chunk / costs.per_lane)), 0), max(count // 8, 1))
+
+    listing = lanes.listing(count, target)
+    per_lane = sum(2 * lanes.time_to_move(atom, (axis,), [count], target) for atom, axis in moved) / count
+    moving = 2 * len(moved) * target.kernel + chunk * per_lane
+    most = costs.most_lanes(chunk)
+    trips = (moving + listing * chunk / max(most, chunk)) / (_SHARE_OF_A_ROUND * (per_chunk + chunk * costs.per_lane))
+    start = (listing + moving * most / chunk - whole * (1 - most / count) / 2) / (_SHARE_OF_THE_START * whole)
+    return Schedule(chunk, most, max(math.ceil(start), 1), max(math.ceil(trips), 2))
+
+
+def dropping(loop: ir.Loop, count: int, target: Target) -> Gain:
+    """At best one lane runs long after the others. At worst all end together, and are counted on every trip."""
+    counting = loop.estimated_trips * lanes.counting(count, target)
+    return Gain(loop.estimated_trips * _trip(loop, target), counting, loss=counting)
+
+
+def _trip(loop: ir.Loop, target: Target) -> float:
+    selecting = 3 * target.traffic(loop.eqn.outvars)
+    return sum(target.timing(body.jaxpr).of_body for body in ir.bodies(loop.eqn)) + selecting + target.branch

@@ -1,0 +1,106 @@
+"""How often a loop can afford to test whether it is done, and what moving work out of one saves."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from jaxpasses import ir
+from jaxpasses.analysis import families
+from jaxpasses.targets import timing
+from jaxpasses.targets.gain import Gain
+from jaxpasses.targets.target import Target
+
+# A loop must be able to save this many times what its test costs.
+MIN_GAIN = 4.0
+# The tests may take this share of a loop that never ends early.
+_TESTING_SHARE = 0.015
+# A loop is worth a test if it has this many blocks of trips. One that has no flag must also have this many trips.
+_FEWEST_BLOCKS, _FEWEST_TRIPS_TO_SETTLE = 4, 16
+_KERNELS_TO_TEST = 3
+# Each flag that might freeze a loop is followed through its whole body, so only so many are tried.
+MOST_FLAGS = 8
+# Hoisted values may take this many bytes, or this many times what the loop reads.
+_HOISTED_BYTES, _HOISTED_MULTIPLE = 2**27, 2
+# A write is small if the buffer is this many times as large.
+SMALL_WRITE = 8
+
+
+def trip_time(loop: ir.Loop, target: Target) -> float:
+    """The least time of one trip."""
+    fastest, body = target.at_best, ir.bodies(loop.eqn)[-1]
+    return target.kernel + fastest.timing(body.jaxpr).of_body - timing.hoisted_time(body.jaxpr, body.fixed, fastest)
+
+
+def is_worth_a_look(loop: ir.Loop, trips: int, target: Target) -> bool:
+    return trips >= _FEWEST_BLOCKS and trips * trip_time(loop, target) > MIN_GAIN * target.call
+
+
+def time_to_test(eqns: Sequence[ir.Eqn], flags: ir.Atom, loop: ir.Loop, target: Target) -> float:
+    """To compute some flags once more, and to see whether all agree."""
+    work = target.timing(loop.body).in_full(eqns) - target.starts_only.timing(loop.body).in_full(eqns)
+    return work + target.traffic([flags]) + _fixed_test(target)
+
+
+def time_to_compare(state: Sequence[ir.Atom], target: Target) -> float:
+    """To keep a copy of the state, and to compare the next with it."""
+    return sum(target.copying([atom]) + target.kernel + 2 * target.storing([atom]) for atom in state) + _fixed_test(
+        target
+    )
+
+
+def _fixed_test(target: Target) -> float:
+    return target.branch + _KERNELS_TO_TEST * target.kernel
+
+
+def block(test: float, loop: ir.Loop, target: Target) -> int:
+    """How many trips to make between two tests."""
+    return math.ceil(test / (_TESTING_SHARE * trip_time(loop, target)))
+
+
+def exiting(test: float, trips: int, loop: ir.Loop, target: Target, *, has_flag: bool) -> Gain:
+    """At best it ends after two blocks. At worst it makes all its trips, and all its tests."""
+    size = block(test, loop, target)
+    is_long = trips >= max(_FEWEST_BLOCKS * size, 0 if has_flag else _FEWEST_TRIPS_TO_SETTLE)
+    saving = (trips - 2 * size) * trip_time(loop, target) if is_long else target.element
+    return Gain(saving, 2 * test + target.call, loss=math.ceil(trips / size) * test)
+
+
+def shortening(test: float, trips: int, loop: ir.Loop, target: Target) -> Gain:
+    """The last trip that matters is found before the loop, by a test of all trips at once."""
+    extra_per_trip = 0.0 if target.platform == "cpu" else target.branch
+    cost = test + trips * (test - _fixed_test(target))
+    return Gain((trips - 1) * trip_time(loop, target), cost + target.call, loss=cost + trips * extra_per_trip)
+
+
+def hoisting(work: float, values: Sequence[ir.Atom], outer: ir.Loop, inner: ir.Loop, target: Target) -> Gain:
+    """Work for each trip of an inner scan is done once, and stacked, and not for each trip of the outer loop."""
+    stacked = inner.length * sum(map(ir.nbytes, values))
+    fits = stacked <= max(_HOISTED_BYTES, _HOISTED_MULTIPLE * sum(map(ir.nbytes, outer.eqn.invars)))
+    trips, runs = outer.estimated_trips, inner.length
+    cost = runs * (target.storing(values) + trips * (target.kernel + 2 * target.traffic(values)))
+    return Gain((trips - 1) * runs * work if fits else target.element, cost)
+
+
+def summing_first(work: float, summed: Sequence[ir.Atom], trips: int, target: Target) -> Gain:
+    """Linear work on each trip's values is done once, on their sums."""
+    return Gain((trips - 1) * work, trips * sum(target.kernel + 2 * target.traffic([atom]) for atom in summed))
+
+
+def is_worth_hoisting(eqn: ir.Eqn) -> bool:
+    """Fused work is done again faster than its result is read back."""
+    return eqn.primitive.name not in families.VIEWS | families.CHEAP_ELEMENTWISE
+
+
+def is_faster_than_a_branch(cond: ir.Eqn, target: Target) -> bool:
+    """Whether it is best to run all branches, since beside their writes they only do a little fusible work."""
+    eqns = [(branch, eqn) for branch in cond.params["branches"] for eqn in branch.eqns]
+    is_fusible = all(eqn.primitive.name in families.FUSIBLE | families.WRITES for _, eqn in eqns)
+    time = sum(
+        target.timing(branch).seconds(eqn) - target.starts_only.timing(branch).seconds(eqn) for branch, eqn in eqns
+    )
+    return is_fusible and time < target.branch
+
+
+def not_copying(buffer: ir.Atom, copies: int, added: float, target: Target) -> Gain:
+    return Gain(copies * (target.kernel + 2 * target.traffic([buffer])), added)

@@ -34,6 +34,7 @@ BATCHES = [
     (cases.pure(around=cases.TRANSFORMED), 100),
     (cases.decoding, 25),
     (cases.partial, 150),
+    (cases.looping, 100),
     (cases.pure(programs.shallow_programs), 400),
     (cases.pure(programs.shallow_programs, cases.TRANSFORMED), 250),
     (cases.pure(programs.shallow_programs, cases.BATCHED, is_dynamic=True), 60),

@@ -26,6 +26,14 @@ FAULTS = {
         "assuming(index, count - 1 - body.index)",
     ),
     "ComputeParts": ("passes/parts/shifts.py", "start=span.start - low", "start=span.start + low"),
+    "HoistInvariants": ("passes/loops/summed_cotangents.py", "total + values[var] for", "values[var] for"),
+    "DropFinishedLanes": (
+        "passes/lanes/lane_loops.py",
+        "before.goes_on, before.trips)",
+        "before.goes_on, so_far.trips - 1)",
+    ),
+    "WriteInPlace": ("passes/loops/branch_writes.py", "which == case, []", "which >= case, []"),
+    "ExitEarly": ("passes/loops/exit_early.py", "trips + 1).max() + 1, length)", "trips).max(), length)"),
     "FunctionalizeConds": ("rewriting/branching.py", "eqn.invars[1 + arm]", "eqn.invars[1 + case]"),
     "MergeConds": ("passes/branches/unswitch.py", "[choice.arms[case]]", "[choice.arms[0]]"),
     "SplitStackedCarries": (
@@ -37,7 +45,7 @@ FAULTS = {
     "WindowAttention": ("passes/attention/windowed.py", "last + 1 - first, length", "last - first, length"),
     "CompactLanes": ("passes/lanes/compaction.py", "+ (chunk - 1)) // chunk", "+ 0) // chunk"),
     "NarrowSelects": (
-        "passes/lanes/narrow_selects.py",
+        "rewriting/masking.py",
         "lax.select(mask, update, idle)",
         "lax.select(mask, update, update)",
     ),

@@ -21,7 +21,7 @@ from jaxpasses import explain, optimize, passes
 
 COLLECTIVE = re.compile(r" (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)(?:-start)?\(")
 # These could add communication where XLA splits arrays by itself.
-NEED_SHARD_MAP = {"WindowAttention", "CompactLanes", "NarrowSelects", "ComputeParts"}
+NEED_SHARD_MAP = {"WindowAttention", "CompactLanes", "NarrowSelects", "ComputeParts", "DropFinishedLanes", "ExitEarly"}
 
 
 def collectives(compiled):
@@ -74,7 +74,7 @@ def test_two_processes_build_the_same_programs():
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-@pytest.mark.parametrize("name", firing.PROGRAMS)
+@pytest.mark.parametrize("name", [name for name in firing.PROGRAMS if name != "WriteInPlace"])  # It mends only a CPU.
 def test_every_pass_lowers_for_accelerators_under_their_own_costs(name, platform):
     one, fun = firing.PROGRAMS[name]
     # The defaults decide by the platform's costs, which need large arrays. Two passes need an option there.

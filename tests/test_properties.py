@@ -36,6 +36,9 @@ BRANCHING = ["Simplify", "PruneSwitches", "FunctionalizeConds", "MergeConds"]
             id="default_costs",
         ),
         pytest.param(cases.partial, 25, ["ComputeParts"], 12, id="parts"),
+        pytest.param(
+            cases.looping, 30, ["ExitEarly", "DropFinishedLanes", "HoistInvariants", "WriteInPlace"], 1, id="loops"
+        ),
         pytest.param(cases.effectful, 50, ["OutlineSubgraphs", "MergeConds"], 3, id="effects"),
         pytest.param(
             cases.decoding, 12, ["SplitStackedCarries", "WindowAttention", "TransposeKVCache"], 6, id="caches"

@@ -28,6 +28,7 @@ from jaxpasses.ir.build import (
     trace_arrays,
     trace_at,
     trace_tree,
+    varying_like,
     with_weak_type,
     without_constants,
 )

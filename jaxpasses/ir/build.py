@@ -109,6 +109,12 @@ def full_like(atom: Atom, number: float) -> Any:
     return with_weak_type(jax.lax.full_like(zeros, number) if number else zeros, read.aval(atom).weak_type)
 
 
+def varying_like(value: Any, atoms: Iterable[Atom]) -> Any:
+    """Inside `shard_map`, type a value as differing between devices wherever one of `atoms` does."""
+    missing = frozenset[Any]().union(*map(read.varying_axes, atoms)) - jax.typeof(value).manual_axis_type.varying
+    return jax.lax.pcast(value, tuple(sorted(missing)), to="varying") if missing else value
+
+
 def with_weak_type(value: Any, weak_type: bool) -> Any:
     aval = jax.typeof(value)
     if aval.weak_type == weak_type:

@@ -132,7 +132,8 @@ class Driver:
         if reason := guards.objection(rewrite.hazards, _at(rewrite), self.context):
             return Refusal(reason, at=rewrite.at)
         if gain and not site.pays(gain):
-            reason = f"on data that lets it skip nothing, the rewrite would cost {site.share_lost(gain):.0%} more time"
+            share = self.losses.share + site.share_lost(gain)
+            reason = f"with this rewrite the program would take {share:.1%} longer on data that lets it skip nothing"
             return Refusal(reason, at=rewrite.at)
         if gain and rewrite.growth and site.rule.min_gain and rewrite.growth > site.code_allowance(gain.saving):
             return Refusal("too small a share of the program's time to repay compiling it again", at=rewrite.at)

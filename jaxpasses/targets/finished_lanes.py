@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxpasses import ir
+from jaxpasses.analysis import families
 from jaxpasses.targets import lanes
 from jaxpasses.targets.gain import Gain
 from jaxpasses.targets.lanes import ChunkCosts
@@ -15,9 +16,9 @@ from jaxpasses.targets.target import Target
 # A trip must take this many times what counting its lanes does.
 MIN_GAIN = 10.0
 # Gathering may take this share of the trips that a chunk then makes, and this share of the trips before it.
-_SHARE_OF_A_ROUND, _SHARE_OF_THE_START = 0.15, 0.04
+_SHARE_OF_A_ROUND, _SHARE_OF_THE_START = 0.3, 0.1
 # A chunk's work is this many times its fixed cost.
-_WORK_OF_A_CHUNK = 2
+_WORK_OF_A_CHUNK = 1
 # Rounds grow with the loop, so that a lane which ends runs on for at most this share of the trips so far.
 ROUNDS_PER_DOUBLING = 8
 
@@ -36,7 +37,7 @@ def schedule(loop: ir.Loop, count: int, axes: Sequence[int | None], target: Targ
     moved = [(atom, axis) for atom, axis in zip(loop.eqn.invars, axes) if axis is not None]
     shared = [atom for atom, axis in zip(loop.eqn.invars, axes) if axis is None]
     whole, starts = _trip(loop, target), _trip(loop, target.starts_only)
-    equations = ir.code_size(loop.eqn)
+    equations = sum(eqn.primitive.name not in families.VIEWS for eqn in ir.walk(loop.body))
     per_chunk = lanes.fixed_cost(starts, equations, shared, target)
     costs = ChunkCosts(count, equations, whole, 0.0, per_chunk, max(whole - starts, target.element) / count)
     chunk = min(2 ** max(round(math.log2(_WORK_OF_A_CHUNK * per_chunk / costs.per_lane)), 0), max(count // 8, 1))

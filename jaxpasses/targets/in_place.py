@@ -66,11 +66,10 @@ def own_copies(cond: ir.Eqn, var: ir.Var, target: Target) -> int:
     return _copies(_own_uses(cond, var), target)
 
 
-def copies_with_first(cond: ir.Eqn, first: int, target: Target) -> float:
-    """The time of the copies of a cond whose branches are rotated so that this one comes first."""
-    return sum(
-        _copies(_starting_with(first, _own_uses(cond, var)), target) * target.copying([var]) for var in cond.outvars
-    )
+def copies_with_first(cond: ir.Eqn, first: int, graph: Graph, target: Target) -> float:
+    """The time to copy a cond's carries, if its branches are rotated so that this one comes first."""
+    carried = [var for var in cond.outvars if is_carried(var, graph)]
+    return sum(_copies(_starting_with(first, _own_uses(cond, var)), target) * target.copying([var]) for var in carried)
 
 
 def is_carried(var: ir.Var, graph: Graph) -> bool:

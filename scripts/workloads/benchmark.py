@@ -274,6 +274,60 @@ def best_matches():
     return Workload(lambda scores: jnp.argsort(scores, descending=True)[:, :20], (random(64, 5000),))
 
 
+def power_step(matrix, vector):
+    new = matrix @ vector
+    new /= jnp.linalg.norm(new)
+    return new, jnp.abs(new - vector).max() < 1e-6
+
+
+def masked_iteration():
+    """Power iteration, held by `where` once it has converged."""
+
+    def fun(matrix, vector):
+        def step(_, state):
+            new, is_close = power_step(matrix, state[0])
+            return jnp.where(state[1], state[0], new), state[1] | is_close
+
+        return lax.fori_loop(0, 300, step, (vector, False))[0]
+
+    return Workload(fun, (jnp.abs(random(700, 700)) * jnp.tri(700, k=300), jnp.ones(700)))
+
+
+def escape_time(point):
+    def step(state):
+        return state[0] ** 2 + point, state[1] + 1
+
+    return lax.while_loop(lambda state: (jnp.abs(state[0]) < 2) & (state[1] < 500), step, (point, 0))[1]
+
+
+def mandelbrot():
+    x, y = jnp.meshgrid(jnp.linspace(-2.2, 1, 256), jnp.linspace(-1.6, 1.6, 256))
+    return Workload(jax.vmap(escape_time), ((x + 1j * y).ravel(),))
+
+
+def shuffle_in_place():
+    def fun(rows, partners):
+        def step(i, rows):
+            return rows.at[i].set(rows[partners[i]]).at[partners[i]].set(rows[i])
+
+        return lax.fori_loop(0, len(partners), step, rows)
+
+    return Workload(fun, (random(4096, 32), jax.random.randint(KEY, (1000,), 0, 4096)))
+
+
+def linear_recurrence(transition, inputs):
+    return lax.scan(lambda state, x: (transition() @ state + x, None), inputs[0], inputs)[0].sum()
+
+
+def reparametrized_rnn():
+    """The transition matrix is built from its parameters inside the loop."""
+
+    def loss(root, inputs):
+        return linear_recurrence(lambda: root @ root.T / 2000, inputs)
+
+    return Workload(jax.grad(loss), (random(200, 200), random(100, 200)))
+
+
 GPT2_PROMPT, GPT2_LENGTH = 3, 48
 
 
@@ -304,6 +358,7 @@ GROUPS = {
     "grouping": [chained_conds, unused_by_two_conds, cond_in_a_loop],
     "lanes": [vmapped_cond, vmapped_append, vmapped_history, craftax_64_worlds],
     "parts": [last_position, gradient_of_rows, leverages, thinned_simulation, best_matches],
+    "loops": [masked_iteration, mandelbrot, shuffle_in_place, reparametrized_rnn],
     "decode": [flax_decode, flax_decode_bfloat16, one_step_per_call, restacked_caches, scanned_layers, distilgpt2],
     "neutral": [optax_adam, cartpole, warm_call],
 }

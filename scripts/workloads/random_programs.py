@@ -191,6 +191,61 @@ def sorted_end(spec, flags, x, w, _):
     return (jnp.sort if spec.other == "same" else jnp.argsort)(keys)[:, : 256 if spec.negated else 8]
 
 
+def frozen_scan(spec, flags, x, w, _):
+    """With all flags set it never freezes."""
+    last = (40 * flags.mean()).astype(int)
+
+    def step(state, i):
+        x, done = state
+        x = jnp.where(done[:, None] if spec.negated else done[0], x, ARMS[spec.arm](x, w) + 0.01 * i.astype(x.dtype))
+        return (x, done | (i >= last)), x[:, 0] if spec.other == "zeros" else None
+
+    (x, _), column = lax.scan(step, (x[:128], jnp.zeros(len(x[:128]), bool)), jnp.arange(32))
+    return x if column is None else column
+
+
+def fixed_count(spec, flags, x, w, _):
+    """It settles only if no flag is set."""
+    drift = flags.any().astype(x.dtype)
+    return lax.fori_loop(0, 64 if spec.negated else 400, lambda _, y: drift * (ARMS[spec.arm](y, w) / 2 - y), x[:32])
+
+
+def uneven_loop(spec, flags, x, w, _):
+    """Flagged rows make all trips, and the others a few, or all but one."""
+
+    def one(flag, row):
+        trips = jnp.where(flag, 24, 23 if spec.negated else 3)
+        return lax.fori_loop(0, trips, lambda _, y: ARMS[spec.arm](y[None], w)[0], row)
+
+    return jax.vmap(one)(flags[:1024], x[:1024])
+
+
+def reread_carry(spec, flags, x, w, _):
+    def step(i, state):
+        x, total = state
+        if spec.other == "zeros":
+            return x.at[i].set(x[7 * i]).at[7 * i].set(x[i]), total
+        if spec.other == "scaled":
+            arms = [lambda: x, lambda: x.at[i].set(total), lambda: x.at[i].add(ARMS[spec.arm](total[None], w)[0])]
+            return lax.switch(flags[i] + i % 2, arms), total
+        return x.at[i].set(w[0]), total + x[i]
+
+    x, total = lax.fori_loop(0, 32, step, (x, x[0]))
+    return x + total
+
+
+def invariant_layers(spec, flags, x, w, _):
+    def layer(y, scale):
+        return jnp.tanh(y + ARMS[spec.arm](x[:128] * scale, w)), None
+
+    def steps(w):
+        return lax.scan(lambda y, _: (jnp.tanh(y @ ARMS["product"](w, w)), None), x[:32], length=8)[0].sum()
+
+    if spec.negated:
+        return jax.grad(steps)(w)
+    return lax.fori_loop(0, 2 if spec.other == "zeros" else 8, lambda _, y: lax.scan(layer, y, w[0, :2])[0], x[:128])
+
+
 def _select(spec, flags, x, w):
     arms = ARMS[spec.arm](x, w), OTHER_ARMS[spec.other](x, w)
     return jnp.where(~flags, *arms[::-1]) if spec.negated else jnp.where(flags, *arms)
@@ -223,6 +278,11 @@ KINDS = {
         diagonal,
         trajectory,
         sorted_end,
+        frozen_scan,
+        fixed_count,
+        uneven_loop,
+        reread_carry,
+        invariant_layers,
     ]
 }
 CHOICES = {

@@ -268,3 +268,35 @@ def thinned_simulation(field):
 @twin
 def best_matches(scores):
     return lax.top_k(scores, 20)[1]
+
+
+@twin
+def masked_iteration(matrix, vector):
+    return lax.while_loop(
+        lambda state: ~state[1], lambda state: benchmark.power_step(matrix, state[0]), (vector, False)
+    )[0]
+
+
+@twin
+def mandelbrot(points):
+    """Each tile runs until its own points have escaped."""
+    tiles = points.reshape(16, 16, 16, 16).swapaxes(1, 2).reshape(256, 256)
+    return lax.map(jax.vmap(benchmark.escape_time), tiles).reshape(16, 16, 16, 16).swapaxes(1, 2).ravel()
+
+
+@twin
+def shuffle_in_place(rows, partners):
+    def step(i, order):
+        pair = jnp.stack([i, partners[i]])
+        return order.at[pair].set(order[pair[::-1]])
+
+    return rows[lax.fori_loop(0, len(partners), step, jnp.arange(len(rows)))]
+
+
+@twin
+def reparametrized_rnn(root, inputs):
+    def loss(root):
+        transition = root @ root.T / 2000
+        return benchmark.linear_recurrence(lambda: transition, inputs)
+
+    return jax.grad(loss)(root)

@@ -65,6 +65,7 @@ class Case:
     # Whether the cost model is told to take every chance, without which few tiny programs would change.
     is_forced: bool = True
     cache_order: str | None = None
+    every: int = 1
     # The primitives that `OutlineSubgraphs` leaves out, or None to leave out that pass.
     refused: frozenset | None = None
 
@@ -78,6 +79,10 @@ class Case:
             passes.WindowAttention(windows=[4]),
             passes.CompactLanes(chunk=2, max_share=0.6, min_gain=0),
             passes.NarrowSelects(min_gain=0),
+            passes.HoistInvariants(min_gain=0),
+            passes.DropFinishedLanes(chunk=2),
+            passes.WriteInPlace(min_gain=0),
+            passes.ExitEarly(every=self.every),
             passes.TransposeKVCache(order=self.cache_order),
         ]
         replacements = {type(one): one for one in eager} if self.is_forced else {}
@@ -119,6 +124,11 @@ def pure(program=programs.pure_programs, around=((),), **fixed):
 BATCHED = [("vmap",), ("vmap",), ("grad", "vmap")]
 TRANSFORMED = [("vmap",), ("grad",), ("grad", "vmap")]
 partial = pure(programs.partial_programs, [(), (), ("grad",), ("vmap",)], payload="int32")
+looping = st.builds(
+    lambda case, every: dataclasses.replace(case, every=every),
+    pure(programs.looping_programs, [(), (), ("vmap",), ("vmap",), ("grad",)]),
+    st.integers(1, 3),
+)
 effectful = _cases(
     programs.effectful_programs, has_effects=st.just(True), has_state=st.booleans(), entry=st.just("call")
 )

@@ -44,6 +44,32 @@ def last_row(level, x):
     return x + dear(x)[-level]
 
 
+def settling(level, x):
+    def step(state, _):
+        x, done = state
+        return (jnp.where(done, x, dear(x)), done | (jnp.abs(x).max() < level / 8)), None
+
+    return lax.scan(step, (x, x.max() > 99), length=40)[0][0]
+
+
+def uneven_lanes(level, x):
+    return jax.vmap(lambda row: lax.while_loop(lambda y: y @ y > level / 999, lambda y: dear(y[None])[0] / 2, row))(x)
+
+
+def layers_in_a_loop(level, x):
+    def layer(y, scale):
+        return jnp.tanh(y + dear(x * scale)), None
+
+    return lax.fori_loop(0, 4, lambda _, y: lax.scan(layer, y, jnp.arange(2.0) + level)[0], x)
+
+
+def swapping(level, x):
+    def step(i, x):
+        return x.at[:, i].set(x[:, level]).at[:, level].set(x[:, i])
+
+    return lax.fori_loop(0, 8, step, x)
+
+
 def restacked(level, x):
     return lax.fori_loop(0, level, lambda _, s: jnp.stack([s[1] + 1, s[0] / 2]), jnp.stack([x, -x]))[0]
 
@@ -64,6 +90,10 @@ PROGRAMS = {
     "ShareOperands": (passes.ShareOperands(), vmapped_cond),
     "PruneSwitches": (passes.PruneSwitches(), decided),
     "ComputeParts": (passes.ComputeParts(min_gain=0), last_row),
+    "HoistInvariants": (passes.HoistInvariants(min_gain=0), layers_in_a_loop),
+    "DropFinishedLanes": (passes.DropFinishedLanes(chunk=2), uneven_lanes),
+    "WriteInPlace": (passes.WriteInPlace(min_gain=0), swapping),
+    "ExitEarly": (passes.ExitEarly(every=2), settling),
     "FunctionalizeConds": (passes.FunctionalizeConds(min_gain=0), on_a_scalar),
     "MergeConds": (passes.MergeConds(), two_conds),
     "SplitStackedCarries": (passes.SplitStackedCarries(min_gain=0), restacked),

@@ -11,6 +11,7 @@ import operator
 import decoders
 import jax
 import jax.numpy as jnp
+import loops
 import numpy as np
 import parts
 from hypothesis import strategies as st
@@ -117,6 +118,14 @@ partial_programs = st.builds(
     parts.statements,
     st.sampled_from([None] * 4 + ["scan", "vmap", "grad", "grad"]),
 )
+endings = st.tuples(
+    st.sampled_from(["freeze", "mask", "schedule", "settle", "uneven", "layers", "ring"]), blocks(arithmetic, 0)
+)
+looping_programs = st.builds(
+    lambda loop, guard: [("cond", guard, [loop], []) if guard else loop],
+    endings,
+    st.one_of(st.none(), st.none(), common),
+)
 guarded_effects = st.tuples(st.just("cond"), common, blocks(effects, 0), st.just([]))
 effectful_programs = blocks(arithmetic | effects, 2) | st.lists(
     st.one_of(effects, effects, arithmetic, guarded_effects), min_size=6, max_size=14
@@ -199,6 +208,8 @@ class Machine:
                 return carry[1]
             case "scan" | "while", block:
                 return lax.scan(lambda c, i: (self.with_m(i).run(block, c), None), values, jnp.arange(3))[0]
+            case "freeze" | "mask" | "schedule" | "settle" | "uneven" | "layers" | "ring" as kind, block:
+                return getattr(loops, kind)(self, block, values)
             case "checkpoint", block if not self.refs:
                 return jax.checkpoint(later(block))()
             case "jit" | "checkpoint", block:

@@ -72,7 +72,10 @@ class DropFinishedLanes(Pass):
             mixer = next((one for (i, a), one in signature.mixers.items() if ir.shape(eqn.outvars[i])[a] == count), eqn)
             return Refusal(f"all lanes make every trip, since {named(mixer)} may mix them")
         axes = [labels.index(label) if label in labels else None for labels in signature.operands]
-        if any(axis is not None and ir.shape(atom)[axis] != count for atom, axis in zip(eqn.invars, axes)):
+        gathered = [(atom, axis) for atom, axis in zip(eqn.invars, axes) if axis is not None]
+        if any(
+            ir.shape(atom)[axis] != count or ir.varying_axes(atom) < ir.varying_axes(flags) for atom, axis in gathered
+        ):
             return None
         if not (schedule := self._schedule(loop, count, axes, site.target)).most:
             return None
@@ -97,7 +100,7 @@ class DropFinishedLanes(Pass):
 
 
 def _can_be_gathered(atom: ir.Atom) -> bool:
-    return ir.is_unsharded(atom) and ir.has_static_shape(atom) and not ir.varying_axes(atom)
+    return ir.is_unsharded(atom) and ir.has_static_shape(atom)
 
 
 def _share_counters(eqn: ir.Eqn, site: Site) -> Proposal:

@@ -72,7 +72,8 @@ class LaneLoop:
 
     def _tested(self, operands: Sequence[Any], carry: list[Any], trips: Any) -> State:
         live, *goes_on = ir.evaluate(self.test, [*self.loop.split(operands).test_constants, *carry])
-        return State(carry, jnp.asarray(live), jnp.asarray(goes_on[0] if goes_on else True), trips)
+        go = jnp.asarray(goes_on[0] if goes_on else True)
+        return State(carry, jnp.asarray(live), ir.varying_like(go, self.test.outvars), trips)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -20,14 +20,14 @@ import numpy as np
 from jax import lax
 
 from jaxpasses import ir
-from jaxpasses.analysis import axes, effects
+from jaxpasses.analysis import effects
 from jaxpasses.analysis.families import WRITES
-from jaxpasses.analysis.identities import identity
 from jaxpasses.analysis.marks import ATTENTION_WINDOW
 from jaxpasses.analysis.parts import spread
 from jaxpasses.passes.lanes.selected_writes import SelectedWrites, match_selected_writes
 from jaxpasses.rewriting import Hazard, Pass, Proposal, Refusal, Rewrite, Rule, Site
 from jaxpasses.rewriting.branching import case_number
+from jaxpasses.rewriting.masking import masked_write
 from jaxpasses.rewriting.wording import plural
 from jaxpasses.targets import Target, buffers
 
@@ -74,38 +74,9 @@ def _narrowed(found: SelectedWrites, values: ir.Values) -> list[Any]:
         for write, order in chain:
             operands = [lax.transpose(buffer, np.argsort(order)), *values.read_all(write.invars[1:])]
             with ir.located_at(write):
-                buffer = _masked_write(write, operands, which == case, [order[axis] for axis in flags.axes])
+                buffer = masked_write(write, operands, which == case, [order[axis] for axis in flags.axes])
             buffer = lax.transpose(buffer, order)
     return [buffer]
-
-
-def _masked_write(write: ir.Eqn, operands: list[Any], flags: jax.Array, flag_axes: Sequence[int]) -> Any:
-    name, position = write.primitive.name, ir.update_position(write)
-    buffer, update = operands[0], jnp.asarray(operands[position])
-    labels, _ = axes.label(write)
-    flag_labels = [labels[0][axis] for axis in flag_axes]
-    if None not in flag_labels:
-        mask = spread(flags, update.shape, [labels[position].index(label) for label in flag_labels])
-    else:
-        thin = [size if axis in flag_axes else 1 for axis, size in enumerate(buffer.shape)]
-        mask = jnp.broadcast_to(_read_back(write, spread(flags, thin, flag_axes), operands), update.shape)
-    if name in ("scatter", "dynamic_update_slice"):
-        idle = _read_back(write, buffer, operands)
-    else:
-        idle = jnp.full_like(update, np.array(identity(name, update.dtype, keeps_minus_zero=True), update.dtype))
-    operands[position] = lax.select(mask, update, idle)
-    return ir.bind(write, operands)[0]
-
-
-def _read_back(write: ir.Eqn, array: Any, operands: Sequence[Any]) -> Any:
-    """The elements of `array` that `write` goes to. Along a dimension of size 1, every index finds that one."""
-    if write.primitive.name == "dynamic_update_slice":
-        sizes = np.minimum(array.shape, jnp.shape(operands[1])).tolist()
-        return lax.dynamic_slice(array, operands[2:], sizes, allow_negative_indices=False)
-    indexing, whole = ir.Indexing.of(write), ir.shape(write.invars[0])
-    sizes = list(map(min, array.shape, ir.slice_sizes(write)))
-    shape = [whole[axis] if axis in indexing.batched else size for axis, size in enumerate(array.shape)]
-    return lax.gather(jnp.broadcast_to(array, shape), operands[1], indexing.for_gather(), sizes, mode="clip")
 
 
 def _narrow_in_vmapped_while(narrow: Rule, eqn: ir.Eqn, site: Site) -> Proposal:

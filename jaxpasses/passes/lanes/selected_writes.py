@@ -6,14 +6,13 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax.numpy as jnp
-
 from jaxpasses import ir
 from jaxpasses.analysis.choices import is_guard
 from jaxpasses.analysis.families import WRITES
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.predicates import Facts
 from jaxpasses.analysis.views import Step, View
+from jaxpasses.rewriting.masking import can_be_masked
 
 _LONGEST_CHAIN = 32
 
@@ -73,7 +72,7 @@ def _history(atom: ir.Atom, case: int, flags: View, graph: Graph) -> dict[Versio
         order = tuple(stored.places.index(axis) for axis in order)
         versions[Version(stored.source, order)] = writes
         eqn = graph.producer(stored.source)
-        if eqn and _can_be_masked(eqn):
+        if eqn and can_be_masked(eqn):
             atom, writes = eqn.invars[0], [Write(eqn, order), *writes]
         elif eqn and is_guard(eqn, graph) and _is_open(eqn, case, flags, order, graph):
             atom = eqn.invars[2]
@@ -91,12 +90,3 @@ def _is_open(guard: ir.Eqn, case: int, flags: View, order: Sequence[int], graph:
         return False
     facts = Facts().assuming(graph.terms[flags.source], 1 - case if flags.negated else case)
     return facts.range_of(graph.terms[own.source]).value == (not own.negated)
-
-
-def _can_be_masked(eqn: ir.Eqn) -> bool:
-    name = eqn.primitive.name
-    if name == "scatter":
-        return eqn.params["update_jaxpr"] is None  # `.at[].apply` brings a function
-    # An update that combines needs a value that changes nothing, which only the usual dtypes are sure to have.
-    usual = (jnp.bool_, jnp.integer, jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)
-    return name == "dynamic_update_slice" or (name in WRITES and ir.has_dtype(eqn.invars[0], *usual))

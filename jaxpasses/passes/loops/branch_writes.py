@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxpasses import ir
-from jaxpasses.analysis import families
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.rewriting import Hazard, Proposal, Rewrite, Site
 from jaxpasses.rewriting.branching import branch_number
+from jaxpasses.rewriting.masking import can_be_masked, masked_write
 from jaxpasses.targets import Gain, Target, in_place, loops
 
 # For each branch, its writes to one buffer.
@@ -30,7 +30,7 @@ def pass_through_first(cond: ir.Eqn, site: Site) -> Proposal:
     if not _runs_in_a_loop(cond, site.graph):
         return None
     branches = cond.params["branches"]
-    first = min(range(len(branches)), key=lambda case: in_place.copies_with_first(cond, case, site.target))
+    first = min(range(len(branches)), key=lambda case: in_place.copies_with_first(cond, case, site.graph, site.target))
     if not first:
         return None
 
@@ -39,7 +39,7 @@ def pass_through_first(cond: ir.Eqn, site: Site) -> Proposal:
         return ir.bind(cond, [rotated, *operands], branches=(*branches[first:], *branches[:first]))
 
     def price(target: Target) -> Gain:
-        before, after = (in_place.copies_with_first(cond, case, target) for case in (0, first))
+        before, after = (in_place.copies_with_first(cond, case, site.graph, target) for case in (0, first))
         return Gain(before - after, target.branch)
 
     return Rewrite(build, cond.invars, "reordered these branches, so that no buffer is copied", price=price)
@@ -72,24 +72,16 @@ def _small_writes(cond: ir.Eqn, result: int, graph: Graph) -> tuple[int, _Chains
     for body in ir.bodies(cond):
         inner, atom = graph.enter(body), body.jaxpr.outvars[result]
         chain: list[ir.Eqn] = []
-        while (write := inner.producer(atom)) and write.primitive.name in families.WRITES:
+        while (write := inner.producer(atom)) and can_be_masked(write):
             uses = len(inner.users(write.outvars[0])) + body.jaxpr.outvars.count(atom)
-            is_one_slice = (
-                write.primitive.name == "dynamic_update_slice" or ir.count(ir.shape(write.invars[1])[:-1]) == 1
-            )
-            if uses > 1 or not is_one_slice or loops.SMALL_WRITE * ir.size(ir.slices_of(write)) > ir.size(atom):
+            if uses > 1 or loops.SMALL_WRITE * ir.size(ir.slices_of(write)) > ir.size(atom):
                 return None
             atom, chain = write.invars[0], [write, *chain]
         if atom not in body.jaxpr.invars or not ir.is_unsharded(atom):
             return None
         sources.add(body.sources[body.jaxpr.invars.index(atom)])
         chains.append(chain)
-    is_one_buffer = len({cond.invars[source] for source in sources if isinstance(cond.invars[source], ir.Var)}) == 1
-    return (
-        (min(sources), chains)
-        if is_one_buffer and not any(isinstance(cond.invars[s], ir.Literal) for s in sources)
-        else None
-    )
+    return (min(sources), chains) if len({ir.atom_key(cond.invars[source]) for source in sources}) == 1 else None
 
 
 def _lifted(cond: ir.Eqn, found: Mapping[int, tuple[int, _Chains]], runs_all: bool, *operands: Any) -> list[Any]:
@@ -116,6 +108,5 @@ def _lifted(cond: ir.Eqn, found: Mapping[int, tuple[int, _Chains]], runs_all: bo
         results, orders = lax.switch(which, [functools.partial(run, case) for case in range(len(branches))])
     results |= {i: operands[source] for i, (source, _) in found.items()}
     for (i, case, eqn), order in zip(writes, orders):
-        # XLA narrows this select to the slice that is written.
-        results[i] = lax.select(which == case, ir.bind(eqn, [results[i], *order])[0], results[i])
+        results[i] = masked_write(eqn, [results[i], *order], which == case, [])
     return [results[i] for i in range(len(cond.outvars))]

@@ -45,7 +45,8 @@ class Counted:
         steps = {carry.number: step for carry, step in counters.steps(loop)}
         if not loop.is_scan:
             bounds = _bounds(loop, steps)
-            return Counted(loop, steps, bounds, ()) if bounds else None
+            is_same_on_all_devices = bounds and not any(map(ir.varying_axes, bounds))
+            return Counted(loop, steps, bounds, ()) if is_same_on_all_devices else None
         if not isinstance(loop.length, int) or loop.length < 2 or loop.eqn.params["unroll"] != 1:
             return None
         return Counted(loop, steps, None, [_as_stored(atom, graph) for atom in loop.split(loop.eqn.invars).stacked])

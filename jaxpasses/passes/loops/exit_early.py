@@ -151,11 +151,11 @@ def _until_frozen(counted: Counted, freeze: Freeze, size: int, values: ir.Values
         is_frozen = _holds(counted, freeze, values, state.carry, counted.slices(values, state.trips))
         if size == 1:
             return counted.step(values, state), is_frozen
-        trips = jnp.minimum(jnp.where(is_frozen, 1, size).astype(state.trips.dtype), length - state.trips)
+        trips = jnp.minimum(size, length - state.trips)
         return counted.run_until(values, state, state.trips + trips), is_frozen
 
     length = counted.length(values)
-    return counted.finish(values, _until_done(block, counted.begin(values), length), period=1)
+    return counted.finish(values, _until_done(block, counted, values), period=1)
 
 
 def _until_repeated(counted: Counted, size: int, values: ir.Values) -> list[Any]:
@@ -168,12 +168,18 @@ def _until_repeated(counted: Counted, size: int, values: ir.Values) -> list[Any]
         return new, functools.reduce(jnp.logical_and, same, trips == size)
 
     length = counted.length(values)
-    return counted.finish(values, _until_done(block, counted.begin(values), length), period=size)
+    return counted.finish(values, _until_done(block, counted, values), period=size)
 
 
-def _until_done(block: Callable[[State], tuple[State, Any]], start: State, length: Any) -> State:
+def _until_done(block: Callable[[State], tuple[State, Any]], counted: Counted, values: ir.Values) -> State:
+    length, not_yet = counted.length(values), ir.varying_like(jnp.bool_(False), counted.inputs)
+
+    def step(state: tuple[State, Any]) -> tuple[State, Any]:
+        after, is_done = block(state[0])
+        return after, is_done | not_yet
+
     with EXITS_EARLY.scope():
-        return lax.while_loop(lambda s: ~s[1] & (s[0].trips < length), lambda s: block(s[0]), (start, False))[0]
+        return lax.while_loop(lambda s: ~s[1] & (s[0].trips < length), step, (counted.begin(values), not_yet))[0]
 
 
 def _bits(value: Any) -> Any:

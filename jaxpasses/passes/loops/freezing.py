@@ -47,7 +47,8 @@ def find_freezes(
         if (reads_slices and not is_scheduled) or not (reads_slices or carried) or (is_scheduled and not loop.is_scan):
             continue
         for value in (0, 1):
-            terms = _Assuming(body, flags, value)
+            terms = _Assuming(body.jaxpr, body.known_inputs)
+            terms.assume(flags, terms.constant(value))
             frozen = {carry.old for carry in loop.carries if terms[carry.new] is terms[carry.old]}
             stays = is_scheduled or all(carry.old in frozen for carry in carried)
             results = [loop.body.outvars[number] for number in read if number not in counters]
@@ -58,7 +59,9 @@ def find_freezes(
 def _candidates(loop: ir.Loop, body: Graph) -> Iterator[ir.Var]:
     for carry in loop.carries:
         maker = body.producer(carry.new)
-        if maker and maker.primitive.name in _LATCHES and carry.old in maker.invars and _may_be_flags(carry.old):
+        is_latched = maker and maker.primitive.name in _LATCHES and carry.old in maker.invars
+        steers_others = sum(len(body.users(var)) for var in ir.variables([carry.old, carry.new])) > 1
+        if is_latched and _may_be_flags(carry.old) and (steers_others or ir.has_dtype(carry.old, jnp.bool_)):
             yield carry.old
     for eqn in reversed(body.eqns):
         operands = {"select_n": eqn.invars[:1], "cond": eqn.invars[:1], "mul": eqn.invars}.get(eqn.primitive.name, ())
@@ -87,21 +90,18 @@ def _are_steady(results: Sequence[ir.Atom], fixed: set[ir.Var], body: Graph, ter
 
 
 class _Assuming(Terms):
-    """The terms of a body in which some flags all have one value."""
+    """The terms of a body in which some values are given. These follow zeros, ones and decided conds too."""
 
-    def __init__(self, body: Graph, flags: ir.Var, value: int) -> None:
-        super().__init__(body.jaxpr, body.known_inputs)
-        self.assume(flags, self.constant(value))
-        self.drops_nan = False
+    drops_nan = False
 
     def _of_results(self, eqn: ir.Eqn) -> list[Term]:
         name, args = eqn.primitive.name, [self[atom] for atom in eqn.invars]
-        numbers = [arg.range.value for arg in args]
+        numbers = [arg.range.value if ir.size(atom) else None for arg, atom in zip(args, eqn.invars)]
         if name == "select_n" and numbers[0] in range(len(args) - 1):
             return [args[1 + int(numbers[0] or 0)]]
         if name == "cond" and numbers[0] in range(len(eqn.params["branches"])):
-            return self._through(eqn.params["branches"][int(numbers[0] or 0)], args[1:], eqn)
-        if name in _PICKING and numbers[0] is not None and ir.size(eqn.invars[0]):
+            return self._through(eqn.params["branches"][int(numbers[0] or 0)], args[1:])
+        if (name in _PICKING and numbers[0] is not None) or (name == "reduce_sum" and numbers[0] == 0):
             return [args[0]]
         if name in ("mul", "add", "sub", "add_any") and (term := self._by_identity(eqn, args)):
             return [term]
@@ -118,14 +118,11 @@ class _Assuming(Terms):
                 return args[other] if name == "mul" and number == 0 else args[own]
         return None
 
-    def _through(self, branch: ir.Jaxpr, args: Sequence[Term], cond: ir.Eqn) -> list[Term]:
-        """A result that the branch passes through, or that is a constant there, is known."""
-        inner, passed = Terms.of(branch), dict(zip(branch.invars, args))
-        known = []
-        for atom, unknown in zip(branch.outvars, super()._of_results(cond)):
-            if isinstance(atom, ir.Var) and atom in passed:
-                known.append(passed[atom])
-            else:
-                number = inner.range_of(atom).value
-                known.append(unknown if number is None else self.constant(number))
-        return known
+    def _through(self, branch: ir.Jaxpr, args: Sequence[Term]) -> list[Term]:
+        inner = _Assuming(branch)
+        inner.made = self.made
+        for var, term in zip(branch.invars, args):
+            inner.assume(var, term)
+        results = [inner[atom] for atom in branch.outvars]
+        self.drops_nan |= inner.drops_nan
+        return results

@@ -98,9 +98,11 @@ def _outlive(reads: Sequence[int], write: int, graph: Graph) -> bool:
     pending, seen, before = list(reads), set(reads), graph.order.ancestors([write])
     while pending:
         node = pending.pop()
+        if node == write:
+            continue
         if node not in before or not graph.order.results.isdisjoint(graph.eqns[node].outvars):
             return True
-        if node != write and (node in reads or graph.eqns[node].primitive.name in families.FUSIBLE):
+        if node in reads or graph.eqns[node].primitive.name in families.FUSIBLE:
             pending += graph.order.after[node] - seen
             seen |= graph.order.after[node]
     return False

@@ -30,7 +30,32 @@ class Repairs(Pass):
             rules.append(Rule.for_each(families.WRITES, _store_update))
         if releases.merges_windows_unclamped():
             rules.append(Rule({"dynamic_slice", "gather"}, _clamp_nested_windows))
+        if releases.slows_sums_of_squares(target):
+            rules.append(Rule.for_each({"reduce_sum"}, _square_without_unit_axes))
         return rules
+
+
+def _square_without_unit_axes(total: ir.Eqn, site: Site) -> Rewrite | None:
+    square, summed = site.graph.producer(total.invars[0]), total.params["axes"]
+    if square is None or not _is_square(square) or not ir.is_unsharded(square.invars[0]):
+        return None
+    shape = ir.shape(square.invars[0])
+    kept = [axis for axis, size in enumerate(shape) if size != 1 or axis in summed]
+    if not ir.has_static_shape(square.invars[0]) or not kept or kept == list(range(kept[0], len(shape))):
+        return None
+
+    def build(x: Any) -> Any:
+        squares = lax.square(x.reshape([shape[axis] for axis in kept]))
+        return lax.reduce_sum(squares, [kept.index(axis) for axis in summed]).reshape(ir.shape(total.outvars[0]))
+
+    return Rewrite(build, square.invars[:1])
+
+
+def _is_square(eqn: ir.Eqn) -> bool:
+    name = eqn.primitive.name
+    if name == "mul":
+        return eqn.invars[0] is eqn.invars[1] and ir.dtype(eqn.outvars[0]) == ir.dtype(eqn.invars[0])
+    return name == "square" or (name == "integer_pow" and eqn.params["y"] == 2)
 
 
 def _clamp_nested_windows(site: Site) -> Iterator[Rewrite]:

@@ -8,7 +8,7 @@ from jaxpasses import ir
 from jaxpasses.analysis.choices import Choice
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.regions import Plan, Region, with_expansions
-from jaxpasses.targets import in_place, merging
+from jaxpasses.targets import hoisting, in_place, merging
 from jaxpasses.targets.gain import Gain
 from jaxpasses.targets.target import Target
 
@@ -51,6 +51,7 @@ def one_branch(plan: Plan, target: Target) -> Gain:
     cost = max(added - spared, _LEAST_SINKING * target.kernel)
     saving = beyond_memory(max(skipped), plan.choices, target) + max(spared - added, 0)
     loss = added - spared - min(skipped) + merging.side_effects(conds, target)
+    loss += hoisting.lost_conversions(plan.skippable, plan.graph, target)
     return Gain(saving, max(cost, merging.least_saving(conds, plan.graph, target)), loss)
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from jaxpasses import ir
 from jaxpasses.analysis import families
-from jaxpasses.targets import lanes
+from jaxpasses.targets import fusion, lanes, timing
 from jaxpasses.targets.gain import Gain
 from jaxpasses.targets.lanes import ChunkCosts
 from jaxpasses.targets.target import Target
@@ -21,6 +21,8 @@ _SHARE_OF_A_ROUND, _SHARE_OF_THE_START = 0.3, 0.1
 _WORK_OF_A_CHUNK = 1
 # Rounds grow with the loop, so that a lane which ends runs on for at most this share of the trips so far.
 ROUNDS_PER_DOUBLING = 8
+# Shorter rows share a vector instruction with those of other lanes.
+_SHORTEST_SKIPPED_ROW = 16
 
 
 class Schedule(NamedTuple):
@@ -39,12 +41,13 @@ def schedule(loop: ir.Loop, count: int, axes: Sequence[int | None], target: Targ
     whole, starts = _trip(loop, target), _trip(loop, target.starts_only)
     equations = sum(eqn.primitive.name not in families.VIEWS for eqn in ir.walk(loop.body))
     per_chunk = lanes.fixed_cost(starts, equations, shared, target)
-    costs = ChunkCosts(count, equations, whole, 0.0, per_chunk, max(whole - starts, target.element) / count)
+    per_lane = max(whole - starts, target.element) / count
+    costs = ChunkCosts(count, equations, whole - _skipped_by_selects(loop, count, target), 0.0, per_chunk, per_lane)
     chunk = min(2 ** max(round(math.log2(_WORK_OF_A_CHUNK * per_chunk / costs.per_lane)), 0), max(count // 8, 1))
 
     listing = lanes.listing(count, target)
-    per_lane = sum(2 * lanes.time_to_move(atom, (axis,), [count], target) for atom, axis in moved) / count
-    moving = 2 * len(moved) * target.kernel + chunk * per_lane
+    moving_all = sum(2 * lanes.time_to_move(atom, (axis,), [count], target) for atom, axis in moved)
+    moving = 2 * len(moved) * target.kernel + moving_all * chunk / count
     most = costs.most_lanes(chunk)
     trips = (moving + listing * chunk / max(most, chunk)) / (_SHARE_OF_A_ROUND * (per_chunk + chunk * costs.per_lane))
     start = (listing + moving * most / chunk - whole * (1 - most / count) / 2) / (_SHARE_OF_THE_START * whole)
@@ -58,5 +61,20 @@ def dropping(loop: ir.Loop, count: int, target: Target) -> Gain:
 
 
 def _trip(loop: ir.Loop, target: Target) -> float:
-    selecting = 3 * target.traffic(loop.eqn.outvars)
-    return sum(target.timing(body.jaxpr).of_body for body in ir.bodies(loop.eqn)) + selecting + target.branch
+    bodies, selecting = ir.bodies(loop.eqn), 3 * target.traffic(loop.eqn.outvars)
+    once = sum(timing.hoisted_time(body.jaxpr, body.fixed, target) for body in bodies)
+    return sum(target.timing(body.jaxpr).of_body for body in bodies) - once + selecting + target.branch
+
+
+def _skipped_by_selects(loop: ir.Loop, count: int, target: Target) -> float:
+    """On a CPU, the select that keeps a finished lane's row also skips the work that is fused into it."""
+    if target.platform != "cpu":
+        return 0.0
+    times, fused = target.timing(loop.body), []
+    rows = {var for var in ir.variables(loop.body.outvars) if ir.size(var) >= _SHORTEST_SKIPPED_ROW * count}
+    for eqn in reversed(loop.body.eqns):
+        if eqn.primitive.name in families.FUSIBLE and not rows.isdisjoint(eqn.outvars):
+            fused.append(eqn)
+            is_view = fusion.is_same_memory(eqn)
+            rows.update(var for var in ir.variables(eqn.invars) if is_view or not times.is_stored(var))
+    return times.total(fused)

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import jax.numpy as jnp
 
 from jaxpasses import ir
 from jaxpasses.analysis import families
 from jaxpasses.analysis.graph import Graph
+from jaxpasses.analysis.views import Step
+from jaxpasses.targets import kernels
+from jaxpasses.targets.target import Target
 
 # XLA gives each branch and loop its own copy of a constant. From this many bytes on, that is worth preventing.
 _LARGE_CONSTANT = 2**14
@@ -29,6 +34,17 @@ def done_once(graph: Graph) -> set[int]:
         hoisted = graph.order.loop_invariant([*invariant, *graph.jaxpr.constvars])
         nodes.update(node for node in hoisted if graph.eqns[node].primitive.name not in families.VIEWS)
     return nodes
+
+
+def lost_conversions(nodes: Iterable[int], graph: Graph, target: Target) -> float:
+    """A CPU widens the 16-bit weights of a product once before a loop, but on every trip if a branch holds it."""
+    products = [graph.eqns[node] for node in nodes if graph.eqns[node].primitive.name == "dot_general"]
+    invariant = invariant_inputs(graph) if products else None
+    if invariant is None:
+        return 0.0
+    operands = {graph.view(atom, Step.REARRANGE).source for eqn in products for atom in ir.variables(eqn.invars)}
+    weights = operands & {*invariant, *graph.jaxpr.constvars}
+    return sum(target.kernel + target.storing([var]) / 2 for var in weights if kernels.is_widened(var, target))
 
 
 def large_constants(graph: Graph) -> set[ir.Var]:

@@ -98,6 +98,11 @@ def reordering(eqn: ir.Eqn, target: Target) -> float:
     return STRIDED * target.element * ir.size(eqn.outvars[0]) if wide and wide[-1] != max(wide) else 0.0
 
 
+def is_widened(atom: ir.Atom, target: Target) -> bool:
+    """Whether XLA converts a value to float32 to compute with it."""
+    return target.platform == "cpu" and ir.has_dtype(atom, jnp.floating) and ir.nbytes(atom) < 4 * ir.size(atom)
+
+
 def _depth(product: ir.Eqn) -> float:
     """How many terms each result sums."""
     left, right = product.invars

@@ -13,7 +13,7 @@ from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.parts import Axes
 from jaxpasses.analysis.regions import Region
 from jaxpasses.analysis.restriction import Restriction
-from jaxpasses.targets import branches, in_place, kernels
+from jaxpasses.targets import branches, hoisting, in_place, kernels
 from jaxpasses.targets.gain import Gain
 from jaxpasses.targets.target import Target
 
@@ -76,12 +76,14 @@ def overhead(region: Region, lanes: int, target: Target) -> float:
 def compaction(region: Region, cases: Sequence[int], lanes: int, target: Target) -> Gain:
     """At best no lane takes these cases. At worst they run on all lanes, as they did."""
     graph, cost = region.graph, overhead(region, lanes, target)
-    skipped = target.timing(graph.jaxpr).total(graph.eqns[node] for case in cases for node in region.arm(case))
+    nodes = [node for case in cases for node in region.arm(case)]
+    skipped = target.timing(graph.jaxpr).total(graph.eqns[node] for node in nodes)
     # Each further arm merges its lanes into the results of the one before.
     merging = (len(cases) - 1) * (target.branch + target.storing(choice.eqn.outvars[0] for choice in region.choices))
     if len(cases) == region.case_count > 2:  # Most arms of a switch have few lanes, whatever the data.
         merging -= skipped / 2
-    return Gain(branches.beyond_memory(skipped, region.choices, target), cost, loss=cost + merging)
+    loss = cost + merging + hoisting.lost_conversions(nodes, graph, target)
+    return Gain(branches.beyond_memory(skipped, region.choices, target), cost, loss)
 
 
 def is_worth_doing_once(eqn: ir.Eqn, graph: Graph, target: Target) -> bool:

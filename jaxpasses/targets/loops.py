@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import jax.numpy as jnp
+
 from jaxpasses import ir
 from jaxpasses.analysis import families
 from jaxpasses.targets import timing
@@ -18,6 +20,8 @@ _TESTING_SHARE = 0.015
 # A loop is worth a test if it has this many blocks of trips. One that has no flag must also have this many trips.
 _FEWEST_BLOCKS, _FEWEST_TRIPS_TO_SETTLE = 4, 16
 _KERNELS_TO_TEST = 3
+# A loop whose number of trips XLA does not know compares its counter on each.
+_KERNELS_TO_COUNT = 0.25
 # Each flag that might freeze a loop is followed through its whole body, so only so many are tried.
 MOST_FLAGS = 8
 # Hoisted values may take this many bytes, or this many times what the loop reads.
@@ -54,8 +58,13 @@ def _fixed_test(target: Target) -> float:
 
 
 def block(test: float, loop: ir.Loop, target: Target) -> int:
-    """How many trips to make between two tests."""
-    return math.ceil(test / (_TESTING_SHARE * trip_time(loop, target)))
+    """How many trips to make between two tests. It is best if a scan has a whole number of blocks."""
+    least = math.ceil(test / (_TESTING_SHARE * trip_time(loop, target)))
+    return next((size for size in range(least, 2 * least) if _has_whole_blocks(loop, size)), least)
+
+
+def _has_whole_blocks(loop: ir.Loop, size: int) -> bool:
+    return loop.is_scan and loop.length % size == 0
 
 
 def exiting(test: float, trips: int, loop: ir.Loop, target: Target, *, has_flag: bool) -> Gain:
@@ -63,12 +72,13 @@ def exiting(test: float, trips: int, loop: ir.Loop, target: Target, *, has_flag:
     size = block(test, loop, target)
     is_long = trips >= max(_FEWEST_BLOCKS * size, 0 if has_flag else _FEWEST_TRIPS_TO_SETTLE)
     saving = (trips - 2 * size) * trip_time(loop, target) if is_long else target.element
-    return Gain(saving, 2 * test + target.call, loss=math.ceil(trips / size) * test)
+    counting = trips * _KERNELS_TO_COUNT * target.kernel if loop.is_scan and loop.length % size else 0.0
+    return Gain(saving, 2 * test + target.call, loss=math.ceil(trips / size) * test + counting)
 
 
 def shortening(test: float, trips: int, loop: ir.Loop, target: Target) -> Gain:
     """The last trip that matters is found before the loop, by a test of all trips at once."""
-    extra_per_trip = 0.0 if target.platform == "cpu" else target.branch
+    extra_per_trip = _KERNELS_TO_COUNT * target.kernel if target.platform == "cpu" else target.branch
     cost = test + trips * (test - _fixed_test(target))
     return Gain((trips - 1) * trip_time(loop, target), cost + target.call, loss=cost + trips * extra_per_trip)
 
@@ -103,4 +113,7 @@ def is_faster_than_a_branch(cond: ir.Eqn, target: Target) -> bool:
 
 
 def not_copying(buffer: ir.Atom, copies: int, added: float, target: Target) -> Gain:
+    """A CPU writes to a buffer of bfloat16 by converting all of it and back, so that is never in place."""
+    if target.platform == "cpu" and ir.has_dtype(buffer, jnp.bfloat16):
+        return Gain(0.0, added)
     return Gain(copies * (target.kernel + 2 * target.traffic([buffer])), added)

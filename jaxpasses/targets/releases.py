@@ -26,6 +26,14 @@ def merges_windows_unclamped() -> bool:
     return _RELEASE < (0, 12, 2)
 
 
+def slows_sums_of_squares(target: Target) -> bool:
+    """Whether a sum of squares can take ten times as long if a middle axis has size 1, as in a decoder's norms.
+
+    A jit around the norm hides that, so inlining exposes it. Seen on 0.10.2, and not on 0.11.1 or 0.12.2.
+    """
+    return target.platform == "cpu" and _RELEASE < (0, 11, 1)
+
+
 def slows_top_k(reader: ir.Eqn, axis: int, target: Target) -> bool:
     """Whether slicing the result of a `top_k` so makes XLA sort all keys.
 

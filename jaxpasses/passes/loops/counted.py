@@ -104,6 +104,15 @@ class Counted:
         with EXITS_EARLY.scope():
             return lax.while_loop(lambda state: state.trips < end, lambda state: self.step(values, state), state)
 
+    def run_block(self, values: ir.Values, state: State, size: int, trips: Any) -> State:
+        """Make `trips` trips, which is `size` unless the loop's length leaves a remainder."""
+        if size == 1:
+            return self.step(values, state)
+        if not self.loop.is_scan or self.loop.length % size:
+            return self.run_until(values, state, state.trips + trips)
+        with EXITS_EARLY.scope():
+            return lax.fori_loop(0, size, lambda _, state: self.step(values, state), state)
+
     def finish(self, values: ir.Values, state: State, period: int) -> list[Any]:
         """The loop's results, if the trips that are left would only count, and repeat the last `period` rows."""
         carry, length = list(state.carry), self.length(values)

@@ -149,10 +149,7 @@ def _until_last_needed(counted: Counted, freeze: Freeze, values: ir.Values) -> l
 def _until_frozen(counted: Counted, freeze: Freeze, size: int, values: ir.Values) -> list[Any]:
     def block(state: State) -> tuple[State, Any]:
         is_frozen = _holds(counted, freeze, values, state.carry, counted.slices(values, state.trips))
-        if size == 1:
-            return counted.step(values, state), is_frozen
-        trips = jnp.minimum(size, length - state.trips)
-        return counted.run_until(values, state, state.trips + trips), is_frozen
+        return counted.run_block(values, state, size, jnp.minimum(size, length - state.trips)), is_frozen
 
     length = counted.length(values)
     return counted.finish(values, _until_done(block, counted, values), period=1)
@@ -163,7 +160,7 @@ def _until_repeated(counted: Counted, size: int, values: ir.Values) -> list[Any]
 
     def block(old: State) -> tuple[State, Any]:
         trips = (length - old.trips - 1) % size + 1
-        new = counted.step(values, old) if size == 1 else counted.run_until(values, old, old.trips + trips)
+        new = counted.run_block(values, old, size, trips)
         same = [(_bits(old.carry[one.number]) == _bits(new.carry[one.number])).all() for one in _state(counted)]
         return new, functools.reduce(jnp.logical_and, same, trips == size)
 

@@ -15,10 +15,12 @@ from jaxpasses.targets.target import Target
 
 # A trip must take this many times what counting its lanes does.
 MIN_GAIN = 10.0
+# Each trip also carries the flags and its own number.
+_KERNELS_TO_CARRY = 3
 # Gathering may take this share of the trips that a chunk then makes, and this share of the trips before it.
 _SHARE_OF_A_ROUND, _SHARE_OF_THE_START = 0.3, 0.1
-# A chunk's work is this many times its fixed cost.
-_WORK_OF_A_CHUNK = 1
+# A loop over a small chunk runs its kernels in turn on one thread, and so starts them faster.
+_START_IN_A_CHUNK = 0.5
 # Rounds grow with the loop, so that a lane which ends runs on for at most this share of the trips so far.
 ROUNDS_PER_DOUBLING = 8
 # Shorter rows share a vector instruction with those of other lanes.
@@ -26,12 +28,16 @@ _SHORTEST_SKIPPED_ROW = 16
 
 
 class Schedule(NamedTuple):
-    """After `start` trips, once at most `most` lanes run, they go on `chunk` at a time for rounds of `trips` trips."""
+    """After `start` trips, once at most `most` lanes run, they go on `chunk` at a time.
+
+    In each round, every chunk makes `trips` trips, and its share of `listing` more.
+    """
 
     chunk: int
     most: int
     start: int
     trips: int
+    listing: int = 0
 
 
 def schedule(loop: ir.Loop, count: int, axes: Sequence[int | None], target: Target) -> Schedule:
@@ -40,23 +46,25 @@ def schedule(loop: ir.Loop, count: int, axes: Sequence[int | None], target: Targ
     shared = [atom for atom, axis in zip(loop.eqn.invars, axes) if axis is None]
     whole, starts = _trip(loop, target), _trip(loop, target.starts_only)
     equations = sum(eqn.primitive.name not in families.VIEWS for eqn in ir.walk(loop.body))
-    per_chunk = lanes.fixed_cost(starts, equations, shared, target)
+    per_chunk = lanes.fixed_cost(_START_IN_A_CHUNK * starts, _START_IN_A_CHUNK * equations, shared, target)
     per_lane = max(whole - starts, target.element) / count
     costs = ChunkCosts(count, equations, whole - _skipped_by_selects(loop, count, target), 0.0, per_chunk, per_lane)
-    chunk = min(2 ** max(round(math.log2(_WORK_OF_A_CHUNK * per_chunk / costs.per_lane)), 0), max(count // 8, 1))
+    # A chunk's work about equals its fixed cost.
+    chunk = min(2 ** max(round(math.log2(per_chunk / per_lane)), 0), max(count // 8, 1))
 
     listing = lanes.listing(count, target)
     moving_all = sum(2 * lanes.time_to_move(atom, (axis,), [count], target) for atom, axis in moved)
     moving = 2 * len(moved) * target.kernel + moving_all * chunk / count
     most = costs.most_lanes(chunk)
-    trips = (moving + listing * chunk / max(most, chunk)) / (_SHARE_OF_A_ROUND * (per_chunk + chunk * costs.per_lane))
+    affordable = _SHARE_OF_A_ROUND * (per_chunk + chunk * per_lane)
     start = (listing + moving * most / chunk - whole * (1 - most / count) / 2) / (_SHARE_OF_THE_START * whole)
-    return Schedule(chunk, most, max(math.ceil(start), 1), max(math.ceil(trips), 2))
+    trips = max(math.ceil(moving / affordable), 2)
+    return Schedule(chunk, most, max(math.ceil(start), 1), trips, math.ceil(listing / affordable))
 
 
 def dropping(loop: ir.Loop, count: int, target: Target) -> Gain:
     """At best one lane runs long after the others. At worst all end together, and are counted on every trip."""
-    counting = loop.estimated_trips * lanes.counting(count, target)
+    counting = loop.estimated_trips * (lanes.counting(count, target) + _KERNELS_TO_CARRY * target.kernel)
     return Gain(loop.estimated_trips * _trip(loop, target), counting, loss=counting)
 
 

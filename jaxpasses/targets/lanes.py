@@ -56,7 +56,7 @@ def listing(lanes: int, target: Target) -> float:
     return _KERNELS_TO_LIST * target.kernel + _TO_LIST * target.element * lanes
 
 
-def fixed_cost(starts: float, equations: int, shared: Iterable[ir.Atom], target: Target) -> float:
+def fixed_cost(starts: float, equations: float, shared: Iterable[ir.Atom], target: Target) -> float:
     """What some work takes on a chunk of any size."""
     # On all lanes the starts of its fused kernels are hidden; on a small chunk they are not.
     fusions = target.kernel * equations / _EQUATIONS_PER_FUSION

@@ -112,6 +112,11 @@ def is_faster_than_a_branch(cond: ir.Eqn, target: Target) -> bool:
     return is_fusible and time < target.branch
 
 
+def masking(writes: Sequence[ir.Eqn], target: Target) -> float:
+    """Each write reads what it would replace, and selects."""
+    return 2 * (len(writes) * target.kernel + target.storing(map(ir.slices_of, writes)))
+
+
 def not_copying(buffer: ir.Atom, copies: int, added: float, target: Target) -> Gain:
     """A CPU writes to a buffer of bfloat16 by converting all of it and back, so that is never in place."""
     if target.platform == "cpu" and ir.has_dtype(buffer, jnp.bfloat16):

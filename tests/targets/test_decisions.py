@@ -99,6 +99,34 @@ def smallest(rows, length):
     return lambda x: jnp.argsort(x)[:, :4], floats(rows, length)
 
 
+def iteration(rows, width):
+    return lambda x, w: lax.fori_loop(0, 1000, lambda _, x: layers(x, w), x), floats(rows, width), floats(width, width)
+
+
+def uneven_loop(rows, width):
+    def one(x, w):
+        return lax.while_loop(lambda x: x[0] > 0, lambda x: layers(x, w), x)
+
+    return jax.vmap(one, (0, None)), floats(rows, width), floats(width, width)
+
+
+def swaps(rows):
+    def fun(x):
+        return lax.fori_loop(0, 100, lambda i, x: x.at[i].set(x[7 * i]).at[7 * i].set(x[i]), x)
+
+    return fun, floats(rows, 16)
+
+
+def cross_attention(width):
+    def fun(x, memory, stack):
+        def token(_, x):
+            return lax.scan(lambda x, w: (jnp.tanh(x + x @ layers(memory, w)), None), x, stack)[0]
+
+        return lax.fori_loop(0, 8, token, x)
+
+    return fun, floats(8, width), floats(width, width), floats(4, width, width)
+
+
 # The program, and the passes that change it on CPU, GPU and TPU.
 DECISIONS = {
     "tiny_select": (scalar_select(2, 4), "", "", ""),
@@ -127,6 +155,13 @@ DECISIONS = {
     "short_cache": (decoder(2, 16), "TransposeKVCache", "", ""),
     "long_cache": (decoder(8, 1024), "TransposeKVCache WindowAttention", "", ""),
     "huge_cache": (decoder(64, 32768), "TransposeKVCache WindowAttention", *["WindowAttention"] * 2),
+    "tiny_iteration": (iteration(2, 4), "ExitEarly", "", ""),
+    "large_iteration": (iteration(8192, 4096), *["ExitEarly"] * 3),
+    "tiny_uneven_loop": (uneven_loop(8, 4), "", "", ""),
+    "small_uneven_loop": (uneven_loop(512, 128), "DropFinishedLanes", "", ""),
+    "large_uneven_loop": (uneven_loop(16384, 4096), *["DropFinishedLanes"] * 3),
+    "swaps": (swaps(100_000), "WriteInPlace MergeConds", "", ""),
+    "cross_attention": (cross_attention(2048), *["HoistInvariants"] * 3),
     "vmapped_cond": (vmapped_cond(8, 16), *["ShareOperands"] * 3),
 }
 PLATFORMS = ["cpu", "gpu", "tpu"]

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import has_branch, normal
+from helpers import assert_close, has_branch, normal
 from jax import lax
 from jax.scipy import special
 
@@ -85,11 +85,29 @@ def decoder(query, cache):
     return lax.fori_loop(0, 8, step, (query, cache))[0]
 
 
+def uneven(step):
+    return jax.vmap(lambda trips, x, w: lax.fori_loop(0, trips, lambda _, x: step(x, w), x), (0, 0, None))
+
+
+def switch_of_writes(which, x):
+    def step(x, i):
+        return lax.switch(i, [lambda: x, lambda: x.at[i].set(1), lambda: x.at[i].add(1)]), None
+
+    return lax.scan(step, x, which)[0]
+
+
 ROWS = jax.ShapeDtypeStruct((32,), np.int32)
 LEFT_ALONE = {
     "arm_fused_into_a_gather": (lambda p, x, i: jnp.where(p, smooth(x), x)[i], flags(), floats(20_000, 128), ROWS),
     "arm_fused_into_a_slice": (lambda p, x: jnp.where(p[:, None], smooth(x), x)[:2], flags(4096), floats(4096, 128)),
     "arm_that_waits_for_memory": (lambda p, x: jnp.where(p[:, None], abs(x) / 2, x), flags(4096), floats(4096, 256)),
+    "rows_that_the_select_skips": (uneven(lambda x, w: jnp.log1p(abs(x))), ROWS, floats(32, 512), floats()),
+    "writes_to_bfloat16": (switch_of_writes, ROWS, floats(1024, 128, dtype=jnp.bfloat16)),
+    "weight_that_is_widened_before_a_loop": (
+        in_a_loop(lambda p, x, w: jnp.where(p, jnp.tanh(x @ w), x)),
+        flags(3),
+        *(floats(n, 256, dtype=jnp.bfloat16) for n in (32, 256)),
+    ),
     "head_in_bfloat16": (lambda x, w: x @ w.T, *(floats(n, 1024, dtype=jnp.bfloat16) for n in (1, 1024))),
     "head_on_fused_work": (lambda x, w: x @ jnp.tanh(w).T, floats(1, 1024), floats(1024, 1024)),
     "dequantized_head": (lambda x, w: x @ w.astype(x.dtype).T, floats(1, 1024), floats(1024, 1024, dtype=jnp.int8)),
@@ -148,3 +166,20 @@ def test_a_cache_of_one_sequence_is_written_in_place():
     body = "".join(re.findall(r"^%region.*?^}", compiled(decoder, *args), re.MULTILINE | re.DOTALL))
     assert body and "TransposeKVCache" in applied(decoder, *args)
     assert not results(body, "copy", (4, 128, 64)) + results(body, "copy", (1, 4, 128, 64))
+
+
+def test_xla_knows_the_length_of_a_block_of_trips():
+    def fun(x, w):
+        return lax.fori_loop(0, 20_000, lambda _, x: jnp.sin(x @ w), x)
+
+    assert applied(fun, floats(16), floats(16, 16)) == {"ExitEarly"}
+    assert "known_trip_count" in compiled(fun, floats(16), floats(16, 16))
+
+
+def test_an_inlined_norm_squares_one_operand():
+    fun = uneven(lambda x, w: jax.nn.standardize(x[None] @ w)[0])
+    args = np.arange(1024) % 7, normal(0, 1024, 64), normal(1, 64, 64)
+    assert applied(fun, *args) == {"DropFinishedLanes"}
+    assert_close(optimize(fun)(*args)[:2], jax.jit(fun)(*args)[:2])
+    squares = re.findall(r"%square\S* = f32\[1024\S* multiply\((\S+), (\S+)\)", compiled(fun, *args))
+    assert all(left == right for left, right in squares)

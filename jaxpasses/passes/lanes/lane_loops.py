@@ -15,7 +15,7 @@ from jax import lax
 from jaxpasses import ir
 from jaxpasses.analysis import parts
 from jaxpasses.analysis.axes import AxisTable
-from jaxpasses.analysis.marks import LIVE_LANES
+from jaxpasses.analysis.marks import ALL_LANES, LIVE_LANES
 from jaxpasses.targets.finished_lanes import ROUNDS_PER_DOUBLING, Schedule
 
 
@@ -62,9 +62,9 @@ class LaneLoop:
             carry = [ir.with_weak_type(jnp.asarray(x), False) for x in carry]
             if self.loop.lanes:
                 axes = range(state.live.ndim)
-                carry = [
-                    lax.select(parts.spread(state.live, x.shape, axes), x, old) for x, old in zip(carry, state.carry)
-                ]
+                with ALL_LANES.scope():
+                    flags = [parts.spread(state.live, x.shape, axes) for x in carry]
+                    carry = list(map(lax.select, flags, carry, state.carry))
             return self._tested(operands, carry, state.trips + 1)
 
         with LIVE_LANES.scope():
@@ -114,7 +114,8 @@ class Rounds:
     def _round(self, operands: Sequence[Any], before: State) -> State:
         chunk, narrow, flags = self.schedule.chunk, self._narrow(), self._flags(before)
         listed = parts.list_flagged(flags, math.ceil(self.schedule.most / chunk) * chunk)
-        end = before.trips + jnp.maximum(self.schedule.trips, before.trips // ROUNDS_PER_DOUBLING)
+        chunks = (flags.sum(dtype=jnp.int32) + (chunk - 1)) // chunk
+        end = self._end_of_round(before.trips, chunks)
         carry_axes = self.wide.loop.split(self.axes).carry
 
         def run_chunk(number: Any, so_far: State) -> State:
@@ -140,7 +141,12 @@ class Rounds:
             )
 
         with LIVE_LANES.scope():
-            return lax.fori_loop(0, (flags.sum(dtype=jnp.int32) + (chunk - 1)) // chunk, run_chunk, before)
+            return lax.fori_loop(0, chunks, run_chunk, before)
+
+    def _end_of_round(self, start: Any, chunks: Any) -> Any:
+        """The fewer chunks share the cost of listing the lanes, the longer it is. The last chunk runs to its end."""
+        trips = jnp.maximum(self.schedule.trips + self.schedule.listing // chunks, start // ROUNDS_PER_DOUBLING)
+        return jnp.where(chunks > 1, start + trips, jnp.iinfo(jnp.int32).max)
 
 
 def with_flags(test: ir.Jaxpr, loop: ir.Loop) -> ir.Jaxpr:

@@ -54,14 +54,14 @@ def lift_writes(cond: ir.Eqn, site: Site) -> Proposal:
     found = {i: chains for i in copied if (chains := _small_writes(cond, i, graph))}
     if not found:
         return None
-    writes = sum(len(chain) for _, chains in found.values() for chain in chains)
+    writes = [write for _, chains in found.values() for chain in chains for write in chain]
     buffers = max((cond.outvars[i] for i in found), key=ir.nbytes)
     runs_all = loops.is_faster_than_a_branch(cond, site.target)
     return Rewrite(
         functools.partial(_lifted, cond, found, runs_all),
         cond.invars,
         "the writes of these branches are made after them, so that the buffer is not copied",
-        price=lambda target: loops.not_copying(buffers, 2, 2 * writes * target.kernel, target),
+        price=lambda target: loops.not_copying(buffers, 2, loops.masking(writes, target), target),
         hazards=Hazard.INDEXES,
     )
 

@@ -34,7 +34,10 @@ def test_lines_inside_bodies_and_inner_jits():
     def fun(flags, x):
         return lax.scan(lambda x, flag: (inner(flag, x), None), x, flags)[0]
 
-    assert [remark.source for remark in explain(fun)(X[0] > 0, X).remarks] == [line_of(inner.__wrapped__, "where")]
+    assert {remark.pass_name: remark.source for remark in explain(fun)(X[0] > 0, X).remarks} == {
+        "FunctionalizeConds": line_of(inner.__wrapped__, "where"),
+        "ExitEarly": line_of(fun, "scan"),
+    }
 
 
 def test_text_and_jaxprs(monkeypatch):

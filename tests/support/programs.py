@@ -22,6 +22,13 @@ WIDTH = 4
 WEIGHT = np.linspace(-0.5, 0.5, WIDTH * WIDTH, dtype=np.float32).reshape(WIDTH, WIDTH)
 LARGE = np.cos(np.arange(128 * 128, dtype=np.float32)).reshape(128, 128) / 128
 
+
+def _dear(a, b):
+    """Large enough for the default cost model to want to skip it, and read whole."""
+    rows = jnp.tanh(jnp.tanh(jnp.outer(jnp.tile(a, 16), jnp.tile(b, 32)) @ LARGE) @ LARGE)
+    return rows.reshape(WIDTH, -1).mean(1)
+
+
 OPERATIONS = {
     "add": lambda a, b: (a + b) / 2,
     "mul": lambda a, b: jnp.tanh(a * b),
@@ -36,8 +43,7 @@ OPERATIONS = {
     "sort": lambda a, b: jnp.sort(a) / 2 + jnp.cumsum(b) / 8,
     "same": lambda a, b: a,
     "transposed": lambda a, b: jnp.tanh(a[None] @ (b[:, None] + WEIGHT).T)[0],
-    # Large enough for the default cost model to want to skip it.
-    "dear": lambda a, b: jnp.tanh(jnp.tanh(jnp.outer(jnp.tile(a, 16), jnp.tile(b, 32)) @ LARGE) @ LARGE)[::16, 0],
+    "dear": _dear,
     "solve": lambda a, b: jnp.linalg.solve(WEIGHT + jnp.diag(3 + jnp.tanh(b)), a),
 }
 PAYLOAD_DTYPES = "bool int8 uint8 int16 uint16 int32 uint32 float16 bfloat16 float8_e4m3fn complex64 key".split()

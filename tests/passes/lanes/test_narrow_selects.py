@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from jaxpasses import explain, ir, optimize
-from jaxpasses.passes import NarrowSelects
+from jaxpasses.passes import NarrowSelects, Simplify
 
 NARROW = NarrowSelects(min_gain=0)
 BUFFER = normal(0, 6, 1000)
@@ -94,10 +96,15 @@ def test_a_vmapped_while_loop(shape):
     fun, stops = history, np.int32([0, 5, 1200, 3, 999, 40]).reshape(shape)
     for _ in shape:
         fun = jax.vmap(fun, (0, None))
-    after = explain(optimize(fun, verify=True))(stops, 2.0).after
+    after = explain(optimize(fun, passes=[Simplify(), NarrowSelects()], verify=True))(stops, 2.0).after
     (loop,) = find(after, "while")
     assert not whole_selects(after) and ir.shape(loop.params["cond_jaxpr"].outvars[0]) == ()
-    assert_close(optimize(fun, verify=True)(stops, 2.0), jax.jit(fun)(stops, 2.0))
+    assert_close(ir.evaluate(after, [stops, 2.0]), list(jax.jit(fun)(stops, 2.0)))
+
+    # With all passes the lanes share a counter, and XLA narrows a write of one column itself.
+    fast = optimize(fun, verify=True)
+    assert not re.search(r",1000]\S* (select|copy)\(", fast.lower(stops, 2.0).compile().as_text())
+    assert_close(fast(stops, 2.0), jax.jit(fun)(stops, 2.0))
 
 
 def test_inside_shard_map():

@@ -42,7 +42,7 @@ def one_branch(plan: Plan, target: Target) -> Gain:
     conds = [choice.eqn for choice in plan.choices if choice.kind == "cond"]
     stored = [var for region in plan.regions for var in (*inputs_of(region), *region.results)]
     copies = sum(sum(in_place.added_copies(region, target).values()) for region in plan.regions)
-    added = len(plan.regions) * target.branch + target.timing(plan.graph.jaxpr).to_store(stored) + max(copies, 0)
+    added = len(plan.regions) * target.branch + hoisting.storing_anew(stored, plan.graph, target) + max(copies, 0)
 
     # What passed from one cond to the next no longer goes through memory.
     leaving = set(stored)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import jax.numpy as jnp
 
 from jaxpasses import ir
-from jaxpasses.analysis import families
+from jaxpasses.analysis import families, memo
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.views import Step
 from jaxpasses.targets import kernels
@@ -34,6 +34,15 @@ def done_once(graph: Graph) -> set[int]:
         hoisted = graph.order.loop_invariant([*invariant, *graph.jaxpr.constvars])
         nodes.update(node for node in hoisted if graph.eqns[node].primitive.name not in families.VIEWS)
     return nodes
+
+
+def storing_anew(variables: Iterable[ir.Var], graph: Graph, target: Target) -> float:
+    """The time that it adds to each run to put values into memory. Those that a loop never changes are stored once."""
+    if (invariant := graph.scope.invariant) is not None:
+        key, fixed = (storing_anew, invariant, graph.differentiable), [*invariant, *graph.jaxpr.constvars]
+        once = memo.recall(graph.jaxpr, key, lambda: graph.order.loop_invariant(fixed))
+        variables = [var for var in variables if graph.order.node_of.get(var) not in once]
+    return target.timing(graph.jaxpr).to_store(variables)
 
 
 def lost_conversions(nodes: Iterable[int], graph: Graph, target: Target) -> float:

@@ -67,7 +67,7 @@ def fixed_cost(starts: float, equations: float, shared: Iterable[ir.Atom], targe
 def overhead(region: Region, lanes: int, target: Target) -> float:
     """The time to count the flags, to branch, and to move values in and out of the branch."""
     graph, results = region.graph, [choice.eqn.outvars[0] for choice in region.choices]
-    storing = target.timing(graph.jaxpr).to_store([*branches.inputs_of(region), *results])
+    storing = hoisting.storing_anew([*branches.inputs_of(region), *results], graph, target)
     # A select could have overwritten the carry that it reads. A branch writes elsewhere, and that is copied back.
     copying = sum(target.copying([var]) for var in results if in_place.is_carried(var, graph))
     return target.branch + counting(lanes, target) + storing + copying

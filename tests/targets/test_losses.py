@@ -142,6 +142,13 @@ def test_a_branch_hides_no_invariant_work_from_the_callers_loop():
     assert re.search(r"= f32\[256,256\]\S* (dot|fusion)\(", looped.partition("ENTRY")[2])
 
 
+def test_what_a_loop_never_changes_adds_nothing_to_the_price_of_a_branch():
+    def step(p, x, tables):
+        return jnp.where(p, sum(jnp.tanh(x + table * 2) for table in tables), x)
+
+    assert "FunctionalizeConds" in applied(in_a_loop(step), flags(50), floats(64, 64), floats(16, 64, 64))
+
+
 def test_chunks_store_no_transposed_weight():
     def fun(p, x, w):
         return jnp.where(p[:, None], jnp.tanh(x @ w) @ w.T, x)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from jaxpasses import ir
+from jaxpasses.targets import kernels, releases
 from jaxpasses.targets.gain import Gain
 from jaxpasses.targets.target import Target
 
@@ -16,11 +17,15 @@ _PASSES_OF_A_SELECT = 6
 _TO_NARROW = 40
 # A write is narrow if the buffer is this many times as large: for a select, and for a scan's stacked input.
 _NARROW_IN_SELECT, _NARROW_IN_STACK = 2, 4
+# Pieces that are copied even so are carried only to save this share of a trip.
+_LEAST_SHARE_OF_TRIP = 0.1
 
 
 def narrowing(buffer: ir.Atom, writes: Sequence[ir.Eqn], target: Target) -> Gain:
     """Select what is written, and not the whole buffer."""
     if len(writes) == 1 and _writes_one_slice(writes[0]):  # XLA narrows this itself.
+        return Gain(target.element, target.kernel)
+    if kernels.is_never_in_place(buffer, target) and releases.converts_again_for_old_values():
         return Gain(target.element, target.kernel)
     written = sum(ir.size(ir.slices_of(write)) for write in writes)
     # As it stands, the buffer is copied for the write, and both are read to make a third.
@@ -34,9 +39,12 @@ def _writes_one_slice(write: ir.Eqn) -> bool:
     return write.primitive.name == "dynamic_update_slice" or ir.count(ir.shape(write.invars[1])[:-1]) == 1
 
 
-def splitting(stack: ir.Atom, pieces: int, target: Target) -> Gain:
+def splitting(stack: ir.Atom, pieces: int, body: ir.Jaxpr, target: Target) -> Gain:
     """Carry each piece, which takes a kernel of its own, and do not copy them all."""
-    return Gain(2 * target.traffic([stack]), pieces * target.kernel)
+    cost = pieces * target.kernel
+    if kernels.is_never_in_place(stack, target):
+        cost = max(cost, _LEAST_SHARE_OF_TRIP * target.timing(body).of_body)
+    return Gain(2 * target.traffic([stack]), cost)
 
 
 def carrying(layer: ir.Atom, writes: Sequence[ir.Eqn], target: Target) -> Gain:

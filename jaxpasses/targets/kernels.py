@@ -16,13 +16,15 @@ if TYPE_CHECKING:
 # These are loops of many kernels, which run until the slowest element has converged.
 _ITERATIVE = frozenset({"igamma", "igamma_grad_a", "igammac", "regularized_incomplete_beta", "random_gamma"})
 _KERNELS_TO_CONVERGE = 100
+# XLA writes each of these out as a chain of simpler functions.
+COMPOUND = frozenset({"erf_inv", "erfc", "expm1", "log1p", "log2"})
 # In cheap elementwise operations, for each element.
 _WEIGHTS = {
     **dict.fromkeys(families.CHEAP_ELEMENTWISE, 0.25),
     **dict.fromkeys(families.MODERATE_ELEMENTWISE, 6),
     "div": 2,
     **dict.fromkeys(families.DEAR_ELEMENTWISE, 40),
-    **dict.fromkeys(["erf_inv", "erfc", "expm1", "log1p", "log2"], 12),
+    **dict.fromkeys(COMPOUND, 12),
     **dict.fromkeys(_ITERATIVE, 2000),
     **dict.fromkeys(["polygamma", "zeta"], 500),
     **dict.fromkeys(families.RANDOM, 50),
@@ -101,6 +103,11 @@ def reordering(eqn: ir.Eqn, target: Target) -> float:
 def is_widened(atom: ir.Atom, target: Target) -> bool:
     """Whether XLA converts a value to float32 to compute with it."""
     return target.platform == "cpu" and ir.has_dtype(atom, jnp.floating) and ir.nbytes(atom) < 4 * ir.size(atom)
+
+
+def is_never_in_place(buffer: ir.Atom, target: Target) -> bool:
+    """A CPU writes to a buffer of bfloat16 by converting all of it and back."""
+    return target.platform == "cpu" and ir.has_dtype(buffer, jnp.bfloat16)
 
 
 def _depth(product: ir.Eqn) -> float:

@@ -5,11 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import jax.numpy as jnp
-
 from jaxpasses import ir
 from jaxpasses.analysis import families
-from jaxpasses.targets import timing
+from jaxpasses.targets import kernels, timing
 from jaxpasses.targets.gain import Gain
 from jaxpasses.targets.target import Target
 
@@ -118,7 +116,6 @@ def masking(writes: Sequence[ir.Eqn], target: Target) -> float:
 
 
 def not_copying(buffer: ir.Atom, copies: int, added: float, target: Target) -> Gain:
-    """A CPU writes to a buffer of bfloat16 by converting all of it and back, so that is never in place."""
-    if target.platform == "cpu" and ir.has_dtype(buffer, jnp.bfloat16):
+    if kernels.is_never_in_place(buffer, target):
         return Gain(0.0, added)
     return Gain(copies * (target.kernel + 2 * target.traffic([buffer])), added)

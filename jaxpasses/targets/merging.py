@@ -37,8 +37,9 @@ def _chaining(conds: Sequence[ir.Eqn], target: Target) -> float:
 def _time_of_chain(branch: ir.Jaxpr, target: Target) -> float:
     if not families.FUSIBLE.issuperset(ir.primitives_within(branch)):
         return 0.0
-    slow = [eqn for eqn in branch.eqns if eqn.primitive.name in families.MODERATE_ELEMENTWISE]
-    return sum(kernels.arithmetic(eqn, target) for eqn in slow) if len(slow) > 1 else 0.0
+    slow = [eqn for eqn in branch.eqns if eqn.primitive.name in families.MODERATE_ELEMENTWISE | kernels.COMPOUND]
+    is_chain = len(slow) > 1 or any(eqn.primitive.name in kernels.COMPOUND for eqn in slow)
+    return sum(kernels.arithmetic(eqn, target) for eqn in slow) if is_chain else 0.0
 
 
 def _waking_threads(conds: Sequence[ir.Eqn], target: Target) -> float:

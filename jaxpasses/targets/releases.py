@@ -60,6 +60,14 @@ def copies_for_old_values(writes: int, target: Target) -> bool:
     return target.platform == "cpu" and (writes > 1 or _RELEASE < (0, 12, 2))
 
 
+def converts_again_for_old_values() -> bool:
+    """Whether a write to bfloat16 that reads old values takes as long as a select of the whole buffer.
+
+    Seen on 0.10.2, and not on 0.12.2.
+    """
+    return _RELEASE < (0, 12, 2)
+
+
 def sorts_ordered_keys_quickly(target: Target) -> bool:
     """Whether keys that are in order already take a quarter of the time. Seen on 0.12.2, and not on 0.10.2."""
     return target.platform == "cpu" and _RELEASE > (0, 10, 2)

@@ -11,6 +11,7 @@ from jax import lax
 from jax.scipy import special
 
 from jaxpasses import explain, optimize
+from jaxpasses.targets import releases
 
 
 def floats(*shape, dtype=jnp.float32):
@@ -96,6 +97,10 @@ def switch_of_writes(which, x):
     return lax.scan(step, x, which)[0]
 
 
+def restacking(stack, w):
+    return lax.fori_loop(0, 8, lambda i, s: jnp.stack([s[0].at[i].set(1), jnp.sin(s[1]) @ w]), stack)
+
+
 ROWS = jax.ShapeDtypeStruct((32,), np.int32)
 LEFT_ALONE = {
     "arm_fused_into_a_gather": (lambda p, x, i: jnp.where(p, smooth(x), x)[i], flags(), floats(20_000, 128), ROWS),
@@ -112,6 +117,11 @@ LEFT_ALONE = {
     "head_on_fused_work": (lambda x, w: x @ jnp.tanh(w).T, floats(1, 1024), floats(1024, 1024)),
     "dequantized_head": (lambda x, w: x @ w.astype(x.dtype).T, floats(1, 1024), floats(1024, 1024, dtype=jnp.int8)),
     "conds_of_transcendental_chains": (twice(smooth, jnp.abs), flags(), floats(512, 256)),
+    "conds_of_compound_functions": (twice(jnp.log1p, jnp.abs), flags(), floats(32, 256)),
+    "stack_of_bfloat16_beside_a_product": (
+        restacking,
+        *(floats(*n, 256, 256, dtype=jnp.bfloat16) for n in ([2], [])),
+    ),
     "long_conds": (twice(lambda x: jnp.tanh(x @ x), jnp.abs), flags(), floats(512, 512)),
     "work_beside_a_passed_carry": (
         in_a_loop(lambda p, x, w: twice(lambda x: x @ w, lambda x: x)(p, x)),
@@ -125,6 +135,14 @@ LEFT_ALONE = {
 @pytest.mark.parametrize("name", LEFT_ALONE)
 def test_left_alone(name):
     assert not applied(*LEFT_ALONE[name])
+
+
+def test_a_selected_write_to_bfloat16_is_narrowed_only_where_that_spares_a_conversion():
+    def fun(p, x, i):
+        return jnp.where(p[:, None], x.at[jnp.arange(32), i].set(1), x)
+
+    args = flags(32), floats(32, 4096, dtype=jnp.bfloat16), ROWS
+    assert ("NarrowSelects" in applied(fun, *args)) != releases.converts_again_for_old_values()
 
 
 def test_lanes_along_the_last_axis_are_not_gathered():

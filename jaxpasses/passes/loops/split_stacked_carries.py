@@ -56,7 +56,7 @@ def _split_carries(loop: ir.Loop, site: Site) -> Iterator[Rewrite | Refusal]:
     axes: dict[int, int] = {}
     notes = []
     for carry in loop.carries:
-        for axis, maker in _ways_to_split(carry, bodies[-1], site):
+        for axis, maker in _ways_to_split(loop, carry, bodies[-1], site):
             extended = _extended(bodies, carry, axis)
             if isinstance(extended, list):
                 axes[carry.number], bodies, shape = axis, extended, list(ir.shape(carry.old))
@@ -69,13 +69,14 @@ def _split_carries(loop: ir.Loop, site: Site) -> Iterator[Rewrite | Refusal]:
         yield Rewrite(functools.partial(_split_loop, loop, axes, bodies), loop.eqn.invars, at=loop.eqn, notes=notes)
 
 
-def _ways_to_split(carry: ir.Carry, body: Pieces, site: Site) -> Iterator[tuple[int, ir.Eqn]]:
+def _ways_to_split(loop: ir.Loop, carry: ir.Carry, body: Pieces, site: Site) -> Iterator[tuple[int, ir.Eqn]]:
     """Each axis that is worth splitting, with the equation that puts the pieces together."""
     if not ir.is_unsharded(carry.old) or not ir.has_static_shape(carry.old):
         return
     for axis, maker, _ in body.makers(carry.new):
         count = ir.shape(carry.old)[axis]
-        if 1 < count <= buffers.MOST_PIECES and site.pays(buffers.splitting(carry.old, count, site.target)):
+        gain = buffers.splitting(carry.old, count, loop.body, site.target)
+        if 1 < count <= buffers.MOST_PIECES and site.pays(gain):
             yield axis, maker
 
 

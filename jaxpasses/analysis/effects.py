@@ -19,7 +19,7 @@ _OBSERVABLE = frozenset(
         "call_hi_primitive_linearized",
     }
 )
-_HIDDEN = _OBSERVABLE | {"rng_uniform", "optimization_barrier"}
+_HIDDEN = _OBSERVABLE | {"rng_uniform"}
 
 # Casts between per-device types do nothing at run time, but their derivatives are collectives.
 _DEVICE_CASTS = frozenset({"pvary", "preduced", "reduced_vary_cast", "vary_unreduced_cast"})
@@ -27,19 +27,24 @@ _DEVICE_CASTS = frozenset({"pvary", "preduced", "reduced_vary_cast", "vary_unred
 # Most equations are these, and need no closer look.
 _PLAIN = (families.FUSIBLE | families.REDUCTIONS | {"dot_general"}) - _DEVICE_CASTS
 
-_ORDERED, _CAST, _UNDECLARED = 1, 2, 4
+_ORDERED, _CAST, _UNDECLARED, _BARRIER = 1, 2, 4, 8
 
 
 def is_ordered(eqn: ir.Eqn, *, differentiable: bool = True) -> bool:
     """Whether `eqn` holds a callback, print, check, collective or barrier. Ref accesses do not count."""
-    return bool(_traits(eqn) & (_ORDERED | _CAST if differentiable else _ORDERED))
+    return bool(_traits(eqn) & (_ORDERED | _BARRIER | (_CAST if differentiable else 0)))
 
 
 def is_pure(eqn: ir.Eqn, *, differentiable: bool = True) -> bool:
     """Whether `eqn` may be moved, repeated or skipped."""
     if eqn.primitive.name in _PLAIN:
         return True
-    return not is_ordered(eqn, differentiable=differentiable) and not any(map(ir.is_ref, (*eqn.invars, *eqn.outvars)))
+    return not is_ordered(eqn, differentiable=differentiable) and not _touches_refs(eqn)
+
+
+def may_run_on_fewer_lanes(eqn: ir.Eqn) -> bool:
+    """Whether it is pure but for barriers, which stay where they are and only hold XLA back."""
+    return not _traits(eqn) & _ORDERED and not _touches_refs(eqn)
 
 
 def has_undeclared_effect(eqn: ir.Eqn) -> bool:
@@ -98,6 +103,10 @@ def only_reads(eqn: ir.Eqn, ref: ir.Var) -> bool:
     return kinds == {"ReadEffect"} or (not kinds and bool(ir.bodies(eqn)))
 
 
+def _touches_refs(eqn: ir.Eqn) -> bool:
+    return any(map(ir.is_ref, (*eqn.invars, *eqn.outvars)))
+
+
 def _traits(eqn: ir.Eqn) -> int:
     name = eqn.primitive.name
     if name in _PLAIN:
@@ -105,6 +114,8 @@ def _traits(eqn: ir.Eqn) -> int:
     if name in _DEVICE_CASTS:
         return _CAST
     traits = _UNDECLARED if name in _OBSERVABLE else 0
+    if name == "optimization_barrier":
+        traits |= _BARRIER
     if name in _HIDDEN or "axis_name" in eqn.params or not all(map(_concerns_refs, eqn.effects)):
         traits |= _ORDERED
     if not all(ir.is_array(var) or ir.is_ref(var) for var in eqn.outvars):

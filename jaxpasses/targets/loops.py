@@ -95,6 +95,10 @@ def summing_first(work: float, summed: Sequence[ir.Atom], trips: int, target: Ta
     return Gain((trips - 1) * work, trips * sum(target.kernel + 2 * target.traffic([atom]) for atom in summed))
 
 
+def not_stacking_copies(rows: Sequence[ir.Atom], trips: int, target: Target) -> Gain:
+    return Gain((trips - 1) * 2 * target.traffic(rows), target.call + target.storing(rows))
+
+
 def is_worth_hoisting(eqn: ir.Eqn) -> bool:
     """Fused work is done again faster than its result is read back."""
     return eqn.primitive.name not in families.VIEWS | families.CHEAP_ELEMENTWISE

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
@@ -196,6 +197,13 @@ def _triangular_solve(eqn: ir.Eqn, left_side: bool, **_: Any) -> Labelling:
     return [_all_but(rank, [rank - 2, rank - 1]), sides], [sides]
 
 
+def _side_by_side(eqn: ir.Eqn, **_: Any) -> Labelling:
+    """Each operand gives one result, and has nothing to do with the others."""
+    fresh = itertools.count()
+    labels: list[Labels] = [tuple(itertools.islice(fresh, _rank(atom))) for atom in eqn.invars]
+    return labels, labels
+
+
 _RULES: dict[str, Callable[..., Labelling]] = {
     **dict.fromkeys(
         [*families.ELEMENTWISE, "threefry2x32", "random_fold_in", "random_clone", "nonbatchable"], _elementwise
@@ -217,6 +225,7 @@ _RULES: dict[str, Callable[..., Labelling]] = {
     "gather": _gather,
     "iota": _iota,
     "lu_pivots_to_permutation": lambda eqn, **_: _leading(eqn, _rank(eqn.invars[0]) - 1),
+    "optimization_barrier": _side_by_side,
     "pad": _pad,
     "random_bits": lambda eqn, **_: _leading(eqn, _rank(eqn.invars[0])),
     "random_gamma": _elementwise,

@@ -26,7 +26,7 @@ class AxisTable:
 
     def __getitem__(self, eqn: ir.Eqn) -> Signature:
         if eqn not in self._signatures:
-            if eqn.primitive.name == "shard_map" or not effects.is_pure(eqn, differentiable=False):
+            if eqn.primitive.name == "shard_map" or not effects.may_run_on_fewer_lanes(eqn):
                 signature = Signature(*rules.unknown(eqn), {})
             elif eqn.primitive.name in self._apart:
                 lanes = tuple(range(len(ir.shape(eqn.invars[0]))))

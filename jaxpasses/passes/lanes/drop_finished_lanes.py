@@ -62,7 +62,7 @@ class DropFinishedLanes(Pass):
         price = functools.partial(finished_lanes.dropping, loop, count)
         if not price(site.target).pays(site.rule.min_gain):
             return None
-        if not effects.is_pure(eqn, differentiable=False):
+        if not effects.may_run_on_fewer_lanes(eqn):
             return Refusal("all lanes make every trip, since the loop has an effect")
 
         table, flags_axis = AxisTable(apart=ir.ACROSS_LANES), ir.shape(flags).index(count)
@@ -120,7 +120,7 @@ def _share_counters(eqn: ir.Eqn, site: Site) -> Proposal:
 
 def _equal_counters(loop: ir.Loop, graph: Graph) -> dict[int, tuple[int, int]]:
     """The counters that start alike in all lanes and index something. Lanes that have ended do not use theirs."""
-    if not loop.lanes or not effects.is_pure(loop.eqn, differentiable=False):
+    if not loop.lanes or not effects.may_run_on_fewer_lanes(loop.eqn):
         return {}
     body, equal = graph.enter(ir.bodies(loop.eqn)[1]), {}
     for carry, step in counters.steps(loop):

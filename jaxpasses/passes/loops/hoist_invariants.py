@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxpasses import ir
 from jaxpasses.analysis.graph import Graph
+from jaxpasses.passes.loops.repeated_rows import read_once, write_once
 from jaxpasses.passes.loops.summed_cotangents import sum_first
 from jaxpasses.rewriting import Note, Pass, Proposal, Refusal, Rewrite, Rule, Site
 from jaxpasses.rewriting.wording import memory_note, named
@@ -32,6 +33,8 @@ class HoistInvariants(Pass):
 
     def _rules(self, target: Target) -> Sequence[Rule]:
         return [
+            Rule.for_each({"scan"}, write_once, min_gain=self.min_gain),
+            Rule.for_each({"scan"}, read_once, min_gain=self.min_gain),
             Rule.for_each(ir.LOOPS, _out_of_inner_scans, min_gain=self.min_gain),
             Rule.for_each({"scan"}, sum_first, min_gain=self.min_gain),
         ]

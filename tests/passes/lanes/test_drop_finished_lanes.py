@@ -109,6 +109,19 @@ def test_refusals():
     assert "communication" in refusal(DROP, SPELLINGS["counted"], *INPUTS[0], device_count=2)
 
 
+def test_a_barrier_stays_in_the_loop():
+    def held(x, trips):
+        def step(_, y):
+            y, w = lax.optimization_barrier((jnp.tanh(y), W))
+            return y @ w + x
+
+        return lax.fori_loop(0, trips, step, x)
+
+    barriers = find(rewritten(DROP, jax.vmap(held), *INPUTS[0]), "optimization_barrier")
+    assert {(16, 4), (3, 4)} <= {ir.shape(eqn.invars[0]) for eqn in barriers}
+    assert_agree(DROP, jax.vmap(held), *INPUTS)
+
+
 def ode(rate):
     return odeint(
         lambda y, t: jnp.stack([rate * y[1], -rate * y[0]]), jnp.ones(2), jnp.arange(3.0), rtol=1e-5, atol=1e-6

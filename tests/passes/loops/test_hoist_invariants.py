@@ -56,7 +56,33 @@ def test_a_backward_pass_does_its_invariant_products_once(build):
     after = rewritten(HOIST, fun, *STACK)
     assert count(ir.Loop(find(after, "scan")[-1]).body, "dot_general") == 2
     assert_agree(HOIST, fun, tuple(STACK))
-    assert "strict=True" in refusal(HOIST, fun, *STACK, strict=True)
+    _, after, remarks = run_pass(HOIST, fun, *STACK, strict=True)
+    assert count(ir.Loop(find(after, "scan")[-1]).body, "dot_general") > 2
+    assert any("strict=True" in remark.message for remark in remarks)
+
+
+def there_and_back(w, xs, varies=False):
+    def there(h, x):
+        kept = jnp.sin(w * (h if varies else 2))
+        return jnp.tanh(kept @ h + x), (kept, h)
+
+    h, saved = lax.scan(there, xs[0], xs)
+    return lax.scan(lambda g, saved: (g @ saved[0] + saved[1], g), h, saved, reverse=True)
+
+
+def test_copies_of_one_value_are_not_stacked():
+    after = rewritten(HOIST, there_and_back, *STACK[:2])
+    assert all(len(ir.shape(var)) < 3 for eqn in after.eqns for var in eqn.outvars)
+    assert_agree(HOIST, there_and_back, tuple(STACK[:2]))
+    assert_agree(HOIST, jax.grad(lambda *args: there_and_back(*args)[1].sum()), tuple(STACK[:2]))
+
+
+def test_rows_that_differ_are_stacked():
+    def each_row_repeats_one_value(w, xs):
+        return lax.scan(lambda h, x: (h @ w + x, None), xs[0], jnp.broadcast_to(xs[1][:, None], (8, 8)))[0]
+
+    refusal(HOIST, lambda w, xs: there_and_back(w, xs, varies=True), *STACK[:2])
+    refusal(HOIST, each_row_repeats_one_value, *STACK[:2])
 
 
 def test_a_sum_that_the_user_wrote_keeps_its_order():

@@ -71,7 +71,7 @@ def test_a_partition_keeps_only_the_end_that_is_read():
 @pytest.mark.parametrize(
     "fun",
     [
-        lambda x: jnp.sort(x)[:, -50],
+        lambda x: jnp.sort(x)[:, -5],
         lambda x: jnp.argsort(x)[:, 2:9],
         lambda x: lax.top_k(x, 50)[0][:, -1],
         lambda x: (lax.top_k(x, 50)[0], lax.top_k(x, 50)[1][0]),

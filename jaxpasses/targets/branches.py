@@ -8,7 +8,7 @@ from jaxpasses import ir
 from jaxpasses.analysis.choices import Choice
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.regions import Plan, Region, with_expansions
-from jaxpasses.targets import hoisting, in_place, merging
+from jaxpasses.targets import hoisting, in_place, kernels, merging
 from jaxpasses.targets.gain import Gain
 from jaxpasses.targets.target import Target
 
@@ -52,6 +52,7 @@ def one_branch(plan: Plan, target: Target) -> Gain:
     saving = beyond_memory(max(skipped), plan.choices, target) + max(spared - added, 0)
     loss = added - spared - min(skipped) + merging.side_effects(conds, target)
     loss += hoisting.lost_conversions(plan.skippable, plan.graph, target)
+    loss += kernels.iterating_in_a_branch((plan.graph.eqns[node] for node in plan.skippable), target)
     return Gain(saving, max(cost, merging.least_saving(conds, plan.graph, target)), loss)
 
 

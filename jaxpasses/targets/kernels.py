@@ -3,28 +3,31 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 
 from jaxpasses import ir
 from jaxpasses.analysis import families
+from jaxpasses.targets import releases
 
 if TYPE_CHECKING:
     from jaxpasses.targets.target import Target
 
 # These are loops of many kernels, which run until the slowest element has converged.
 _ITERATIVE = frozenset({"igamma", "igamma_grad_a", "igammac", "regularized_incomplete_beta", "random_gamma"})
-_KERNELS_TO_CONVERGE = 100
+_KERNELS_TO_CONVERGE, _KERNELS_TO_PREPARE = 100, 25
 # XLA writes each of these out as a chain of simpler functions.
 COMPOUND = frozenset({"erf_inv", "erfc", "expm1", "log1p", "log2"})
+_VECTORIZED = ["asin", "atan", "cos", "sin", "sinh"] if releases.vectorizes_trigonometry() else []
 # In cheap elementwise operations, for each element.
 _WEIGHTS = {
     **dict.fromkeys(families.CHEAP_ELEMENTWISE, 0.25),
     **dict.fromkeys(families.MODERATE_ELEMENTWISE, 6),
     "div": 2,
     **dict.fromkeys(families.DEAR_ELEMENTWISE, 40),
-    **dict.fromkeys(COMPOUND, 12),
+    **dict.fromkeys([*COMPOUND, *_VECTORIZED], 12),
     **dict.fromkeys(_ITERATIVE, 2000),
     **dict.fromkeys(["polygamma", "zeta"], 500),
     **dict.fromkeys(families.RANDOM, 50),
@@ -77,6 +80,12 @@ def arithmetic(eqn: ir.Eqn, target: Target) -> float:
     if name == "fft":
         return _FFT * target.element * _halvings(operand, -1)
     return 0.0
+
+
+def iterating_in_a_branch(eqns: Iterable[ir.Eqn], target: Target) -> float:
+    """Such a function calls `lgamma` first. Kept inside a branch, that call splits a loop into many kernels."""
+    count = sum(eqn.primitive.name in _ITERATIVE for eqn in eqns) if releases.compiles_loops_whole(target) else 0
+    return count * _KERNELS_TO_PREPARE * target.kernel
 
 
 def sorting(keys: ir.Atom, axis: int, target: Target) -> float:

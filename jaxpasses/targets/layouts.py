@@ -6,7 +6,7 @@ from jaxpasses import ir
 from jaxpasses.analysis import families
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.views import View
-from jaxpasses.targets import fusion
+from jaxpasses.targets import fusion, releases
 from jaxpasses.targets.gain import Gain
 from jaxpasses.targets.target import Target
 
@@ -20,6 +20,7 @@ _KERNELS_TO_SWAP = 4
 _KERNELS_TO_REORDER = 5
 # Copying shorter rows, in bytes, is no faster than copying elements.
 _SHORTEST_ROW = 64
+_SHORTEST_ROW_OF_BFLOAT16 = 128
 
 
 def rows_to_fold(target: Target) -> int:
@@ -90,4 +91,6 @@ def reordering(cache: ir.Atom, target: Target) -> Gain:
 
 def _is_slower_in_place(operand: ir.Atom) -> bool:
     """A batched product of float16 takes longer in the order that needs no copy."""
+    if ir.dtype(operand).name == "bfloat16" and releases.slows_short_rows_of_bfloat16():
+        return 2 * ir.count(ir.shape(operand)[-1:]) < _SHORTEST_ROW_OF_BFLOAT16
     return ir.dtype(operand).name == "float16"

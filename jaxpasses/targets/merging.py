@@ -35,9 +35,11 @@ def _chaining(conds: Sequence[ir.Eqn], target: Target) -> float:
 
 
 def _time_of_chain(branch: ir.Jaxpr, target: Target) -> float:
-    if not families.FUSIBLE.issuperset(ir.primitives_within(branch)):
+    is_narrow = any(kernels.is_widened(atom, target) for atom in branch.outvars)
+    if not is_narrow and not families.FUSIBLE.issuperset(ir.primitives_within(branch)):
         return 0.0
-    slow = [eqn for eqn in branch.eqns if eqn.primitive.name in families.MODERATE_ELEMENTWISE | kernels.COMPOUND]
+    names = families.MODERATE_ELEMENTWISE | (families.DEAR_ELEMENTWISE if is_narrow else kernels.COMPOUND)
+    slow = [eqn for eqn in branch.eqns if eqn.primitive.name in names]
     is_chain = len(slow) > 1 or any(eqn.primitive.name in kernels.COMPOUND for eqn in slow)
     return sum(kernels.arithmetic(eqn, target) for eqn in slow) if is_chain else 0.0
 

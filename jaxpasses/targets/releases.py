@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import jaxlib.version
 
 from jaxpasses import ir
-from jaxpasses.targets.target import Target
+
+if TYPE_CHECKING:
+    from jaxpasses.targets.target import Target
 
 _RELEASE = jaxlib.version.__version_info__
 
@@ -66,6 +70,21 @@ def converts_again_for_old_values() -> bool:
     Seen on 0.10.2, and not on 0.12.2.
     """
     return _RELEASE < (0, 12, 2)
+
+
+def vectorizes_trigonometry() -> bool:
+    """Whether a sine and its kin take about as long as `log1p`. Seen on 0.12.2, and not on 0.10.2 or 0.11.1."""
+    return _RELEASE >= (0, 12, 2)
+
+
+def compiles_loops_whole(target: Target) -> bool:
+    """Whether a loop of fusible work becomes one kernel, however large its arrays. Seen on 0.12.2, and not before."""
+    return target.platform == "cpu" and _RELEASE >= (0, 12, 2)
+
+
+def slows_short_rows_of_bfloat16() -> bool:
+    """Whether their batched product takes longer in the order that needs no copy. Seen on 0.12.2, and not on 0.10.2."""
+    return _RELEASE >= (0, 12, 2)
 
 
 def sorts_ordered_keys_quickly(target: Target) -> bool:

@@ -11,7 +11,7 @@ from jax import lax
 from jax.scipy import special
 
 from jaxpasses import explain, optimize
-from jaxpasses.targets import releases
+from jaxpasses.targets import for_platform, releases
 
 
 def floats(*shape, dtype=jnp.float32):
@@ -118,6 +118,11 @@ LEFT_ALONE = {
     "dequantized_head": (lambda x, w: x @ w.astype(x.dtype).T, floats(1, 1024), floats(1024, 1024, dtype=jnp.int8)),
     "conds_of_transcendental_chains": (twice(smooth, jnp.abs), flags(), floats(512, 256)),
     "conds_of_compound_functions": (twice(jnp.log1p, jnp.abs), flags(), floats(32, 256)),
+    "conds_of_narrow_softmaxes": (twice(jax.nn.softmax, jnp.abs), flags(), floats(128, 128, dtype=jnp.float16)),
+    "conds_of_narrow_sines": (
+        twice(lambda x: jnp.sin(x) + jnp.cos(x), jnp.abs),
+        *(flags(), floats(64, 64, dtype=jnp.float16)),
+    ),
     "stack_of_bfloat16_beside_a_product": (
         restacking,
         *(floats(*n, 256, 256, dtype=jnp.bfloat16) for n in ([2], [])),
@@ -143,6 +148,17 @@ def test_a_selected_write_to_bfloat16_is_narrowed_only_where_that_spares_a_conve
 
     args = flags(32), floats(32, 4096, dtype=jnp.bfloat16), ROWS
     assert ("NarrowSelects" in applied(fun, *args)) != releases.converts_again_for_old_values()
+
+
+def test_short_rows_of_bfloat16_are_reordered_only_where_that_is_no_slower():
+    args = [floats(4, *n, 2, 16, dtype=jnp.bfloat16) for n in ([], [1024])]
+    assert ("TransposeKVCache" in applied(decoder, *args)) != releases.slows_short_rows_of_bfloat16()
+
+
+def test_a_small_special_function_gets_a_branch_only_where_that_splits_no_loop():
+    fun = in_a_loop(lambda p, x: jnp.where(p, special.gammainc(2.5, abs(x)), x))
+    is_whole = releases.compiles_loops_whole(for_platform("cpu"))
+    assert ("FunctionalizeConds" in applied(fun, flags(400), floats(64))) != is_whole
 
 
 def test_lanes_along_the_last_axis_are_not_gathered():

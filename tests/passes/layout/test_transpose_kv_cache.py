@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxpasses import explain, ir, optimize
 from jaxpasses.passes import TransposeKVCache
+from jaxpasses.targets import releases
 from jaxpasses.testing import assert_equivalent
 
 PASS = TransposeKVCache()
@@ -131,7 +132,8 @@ def test_a_batch_of_one_loses_its_axis():
 
 
 def test_bfloat16_and_vmap():
-    assert carried(explain(generate)(TOKENS.astype(jnp.bfloat16)).after) == {BHSD}
+    order = CACHE if releases.slows_short_rows_of_bfloat16() else BHSD
+    assert carried(explain(generate)(TOKENS.astype(jnp.bfloat16)).after) == {order}
     assert_equivalent(generate, TOKENS.astype(jnp.bfloat16))
     check(jax.vmap(generate), np.stack([TOKENS, -TOKENS, 2 * TOKENS]), shapes=[(3, *BHSD)])
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from jaxpasses import ir
-from jaxpasses.targets import kernels, releases
+from jaxpasses.targets import fusion, kernels, releases
 from jaxpasses.targets.gain import Gain
 from jaxpasses.targets.target import Target
 
 # Each piece of a split carry is compiled by itself.
 MOST_PIECES = 256
 
-_PASSES_OF_A_SELECT = 6
+_PASSES_OF_A_SELECT, _PASSES_OF_A_FUSED_SELECT = 6, 0.25
 # In cheap elementwise operations: to read an old element back, select it and write it.
 _TO_NARROW = 40
 # A write is narrow if the buffer is this many times as large: for a select, and for a scan's stacked input.
@@ -21,7 +21,7 @@ _NARROW_IN_SELECT, _NARROW_IN_STACK = 2, 4
 _LEAST_SHARE_OF_TRIP = 0.1
 
 
-def narrowing(buffer: ir.Atom, writes: Sequence[ir.Eqn], target: Target) -> Gain:
+def narrowing(buffer: ir.Var, writes: Sequence[ir.Eqn], body: ir.Jaxpr, target: Target) -> Gain:
     """Select what is written, and not the whole buffer."""
     if len(writes) == 1 and _writes_one_slice(writes[0]):  # XLA narrows this itself.
         return Gain(target.element, target.kernel)
@@ -29,7 +29,9 @@ def narrowing(buffer: ir.Atom, writes: Sequence[ir.Eqn], target: Target) -> Gain
         return Gain(target.element, target.kernel)
     written = sum(ir.size(ir.slices_of(write)) for write in writes)
     # As it stands, the buffer is copied for the write, and both are read to make a third.
-    saving = target.traffic([buffer]) * _PASSES_OF_A_SELECT
+    # A select that is fused into a sum or a gather only makes that read a second buffer.
+    passes = _PASSES_OF_A_FUSED_SELECT if fusion.fusion_of(body.jaxpr).shrinks_unstored(buffer) else _PASSES_OF_A_SELECT
+    saving = target.traffic([buffer]) * passes
     indexing = len(writes) * target.kernel + _TO_NARROW * target.element * written
     in_proportion = saving * _NARROW_IN_SELECT * written / max(ir.size(buffer), 1)
     return Gain(saving, max(indexing, in_proportion))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from jaxpasses import ir
 from jaxpasses.analysis import families
-from jaxpasses.targets import fusion, lanes, timing
+from jaxpasses.targets import lanes, timing
 from jaxpasses.targets.gain import Gain
 from jaxpasses.targets.lanes import ChunkCosts
 from jaxpasses.targets.target import Target
@@ -23,8 +23,6 @@ _SHARE_OF_A_ROUND, _SHARE_OF_THE_START = 0.3, 0.1
 _START_IN_A_CHUNK = 0.5
 # Rounds grow with the loop, so that a lane which ends runs on for at most this share of the trips so far.
 ROUNDS_PER_DOUBLING = 8
-# Shorter rows share a vector instruction with those of other lanes.
-_SHORTEST_SKIPPED_ROW = 16
 
 
 class Schedule(NamedTuple):
@@ -48,7 +46,8 @@ def schedule(loop: ir.Loop, count: int, axes: Sequence[int | None], target: Targ
     equations = sum(eqn.primitive.name not in families.VIEWS for eqn in ir.walk(loop.body))
     per_chunk = lanes.fixed_cost(_START_IN_A_CHUNK * starts, _START_IN_A_CHUNK * equations, shared, target)
     per_lane = max(whole - starts, target.element) / count
-    costs = ChunkCosts(count, equations, whole - _skipped_by_selects(loop, count, target), 0.0, per_chunk, per_lane)
+    skipped = lanes.skipped_by_selects(loop.body.eqns, loop.body.outvars, count, loop.body, target)
+    costs = ChunkCosts(count, equations, whole - skipped, 0.0, per_chunk, per_lane)
     # A chunk's work about equals its fixed cost.
     chunk = min(2 ** max(round(math.log2(per_chunk / per_lane)), 0), max(count // 8, 1))
 
@@ -72,17 +71,3 @@ def _trip(loop: ir.Loop, target: Target) -> float:
     bodies, selecting = ir.bodies(loop.eqn), 3 * target.traffic(loop.eqn.outvars)
     once = sum(timing.hoisted_time(body.jaxpr, body.fixed, target) for body in bodies)
     return sum(target.timing(body.jaxpr).of_body for body in bodies) - once + selecting + target.branch
-
-
-def _skipped_by_selects(loop: ir.Loop, count: int, target: Target) -> float:
-    """On a CPU, the select that keeps a finished lane's row also skips the work that is fused into it."""
-    if target.platform != "cpu":
-        return 0.0
-    times, fused = target.timing(loop.body), []
-    rows = {var for var in ir.variables(loop.body.outvars) if ir.size(var) >= _SHORTEST_SKIPPED_ROW * count}
-    for eqn in reversed(loop.body.eqns):
-        if eqn.primitive.name in families.FUSIBLE and not rows.isdisjoint(eqn.outvars):
-            fused.append(eqn)
-            is_view = fusion.is_same_memory(eqn)
-            rows.update(var for var in ir.variables(eqn.invars) if is_view or not times.is_stored(var))
-    return times.total(fused)

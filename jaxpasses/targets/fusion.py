@@ -45,6 +45,10 @@ class Fusion:
             var = eqn.invars[0]
         return var
 
+    def shrinks_unstored(self, var: ir.Var) -> bool:
+        """Whether it is fused into kernels with smaller results, as a sum or a gather has."""
+        return var in self.fused and all(ir.size(kernel.outvars[0]) < ir.size(var) for kernel in self._kernels[var])
+
     def _visit(self, eqn: ir.Eqn) -> None:
         kernels, share, is_reused = [eqn], 1.0, False
         if self._fuses_into_readers(eqn):

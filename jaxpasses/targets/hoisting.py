@@ -39,8 +39,7 @@ def done_once(graph: Graph) -> set[int]:
 def storing_anew(variables: Iterable[ir.Var], graph: Graph, target: Target) -> float:
     """The time that it adds to each run to put values into memory. Those that a loop never changes are stored once."""
     if (invariant := graph.scope.invariant) is not None:
-        key, fixed = (storing_anew, invariant, graph.differentiable), [*invariant, *graph.jaxpr.constvars]
-        once = memo.recall(graph.jaxpr, key, lambda: graph.order.loop_invariant(fixed))
+        once = _hoisted(invariant, graph)
         variables = [var for var in variables if graph.order.node_of.get(var) not in once]
     return target.timing(graph.jaxpr).to_store(variables)
 
@@ -52,7 +51,8 @@ def lost_conversions(nodes: Iterable[int], graph: Graph, target: Target) -> floa
     if invariant is None:
         return 0.0
     operands = {graph.view(atom, Step.REARRANGE).source for eqn in products for atom in ir.variables(eqn.invars)}
-    weights = operands & {*invariant, *graph.jaxpr.constvars}
+    fixed, once = {*invariant, *graph.jaxpr.constvars}, _hoisted(invariant, graph)
+    weights = [var for var in ir.variables(operands) if var in fixed or graph.order.node_of.get(var) in once]
     return sum(target.kernel + target.storing([var]) / 2 for var in weights if kernels.is_widened(var, target))
 
 
@@ -60,6 +60,11 @@ def large_constants(graph: Graph) -> set[ir.Var]:
     """The large values that XLA holds as constants."""
     made = (var for node in _from_large_constants(graph) for var in graph.eqns[node].outvars)
     return set(filter(_is_large, (*graph.jaxpr.constvars, *made)))
+
+
+def _hoisted(invariant: frozenset[ir.Var], graph: Graph) -> set[int]:
+    key, fixed = (_hoisted, invariant, graph.differentiable), [*invariant, *graph.jaxpr.constvars]
+    return memo.recall(graph.jaxpr, key, lambda: graph.order.loop_invariant(fixed))
 
 
 def _is_large(atom: ir.Atom) -> bool:

@@ -13,7 +13,7 @@ from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.parts import Axes
 from jaxpasses.analysis.regions import Region
 from jaxpasses.analysis.restriction import Restriction
-from jaxpasses.targets import branches, hoisting, in_place, kernels
+from jaxpasses.targets import branches, fusion, hoisting, in_place, kernels
 from jaxpasses.targets.gain import Gain
 from jaxpasses.targets.target import Target
 
@@ -35,6 +35,8 @@ _SHORT_ARM = 100
 _SHORT_START = 32
 _EQUATIONS_PER_FUSION = 8
 _REREADS = 4
+# Shorter rows share a vector instruction with those of other lanes.
+_SHORTEST_SKIPPED_ROW = 16
 _CHUNK_PER_LISTING = 1 / 16
 _KERNELS_TO_COUNT, _KERNELS_TO_LIST = 2, 6
 # In cheap elementwise operations, for each lane: to count the flags, to list them, and to move one value.
@@ -86,6 +88,22 @@ def compaction(region: Region, cases: Sequence[int], lanes: int, target: Target)
     return Gain(branches.beyond_memory(skipped, region.choices, target), cost, loss)
 
 
+def skipped_by_selects(
+    eqns: Sequence[ir.Eqn], selected: Iterable[ir.Atom], lanes: int, body: ir.Jaxpr, target: Target
+) -> float:
+    """On a CPU, a select that discards a lane's row also skips the work that is fused into it."""
+    if target.platform != "cpu":
+        return 0.0
+    timing, fused = target.timing(body), []
+    rows = {var for var in ir.variables(selected) if ir.size(var) >= _SHORTEST_SKIPPED_ROW * lanes}
+    for eqn in reversed(eqns):
+        if eqn.primitive.name in families.FUSIBLE and not rows.isdisjoint(eqn.outvars):
+            fused.append(eqn)
+            is_view = fusion.is_same_memory(eqn)
+            rows.update(var for var in ir.variables(eqn.invars) if is_view or not timing.is_stored(var))
+    return timing.total(fused)
+
+
 def is_worth_doing_once(eqn: ir.Eqn, graph: Graph, target: Target) -> bool:
     return eqn.primitive.name in WORTH_DOING_ONCE and target.timing(graph.jaxpr).seconds(eqn) > target.branch
 
@@ -115,10 +133,12 @@ class ChunkCosts:
         moving = sum(time_to_move(var, axes, arm.counts, target) for var, axes in moved)
         # The chunks write into the other arm's results, which must be stored first.
         starting = target.storing(var for var, _ in results)
+        selects = [arm.graph.producer(var) for var, axes in results if len(ir.shape(var)) - 1 not in axes]
+        rows = [var for eqn in selects if eqn for var in ir.variables(eqn.invars) if not timing.is_stored(var)]
         return cls(
             lanes,
             equations,
-            whole=timing.total(eqns),
+            whole=timing.total(eqns) - skipped_by_selects(eqns, rows, lanes, arm.graph.jaxpr, target),
             listing=listing(lanes, target) + starting,
             per_chunk=fixed_cost(starts, equations, reread, target) + len(moved) * target.kernel,
             per_lane=(timing.in_full(eqns) - starts + moving) / lanes,

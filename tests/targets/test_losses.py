@@ -113,6 +113,15 @@ LEFT_ALONE = {
         flags(3),
         *(floats(n, 256, dtype=jnp.bfloat16) for n in (32, 256)),
     ),
+    "weight_that_is_made_before_a_loop": (
+        in_a_loop(lambda p, x, w: jnp.where(p, jnp.tanh(x @ (w @ w.T)), x)),
+        flags(3),
+        *(floats(n, 256, dtype=jnp.bfloat16) for n in (32, 256)),
+    ),
+    "selected_write_fused_into_a_gather": (
+        lambda p, x, i: jnp.where(p[:, None], x.at[jnp.arange(2048), jnp.arange(2048) % 64].set(1), x)[i],
+        *(flags(2048), floats(2048, 64), ROWS),
+    ),
     "head_in_bfloat16": (lambda x, w: x @ w.T, *(floats(n, 1024, dtype=jnp.bfloat16) for n in (1, 1024))),
     "head_on_fused_work": (lambda x, w: x @ jnp.tanh(w).T, floats(1, 1024), floats(1024, 1024)),
     "dequantized_head": (lambda x, w: x @ w.astype(x.dtype).T, floats(1, 1024), floats(1024, 1024, dtype=jnp.int8)),
@@ -159,6 +168,13 @@ def test_a_small_special_function_gets_a_branch_only_where_that_splits_no_loop()
     fun = in_a_loop(lambda p, x: jnp.where(p, special.gammainc(2.5, abs(x)), x))
     is_whole = releases.compiles_loops_whole(for_platform("cpu"))
     assert ("FunctionalizeConds" in applied(fun, flags(400), floats(64))) != is_whole
+
+
+def test_rows_whose_work_is_fused_into_the_select_are_not_gathered():
+    def fun(p, x, w):
+        return jnp.where(p[:, None], jnp.sin(x) + jnp.cos(2 * x), x) @ w
+
+    assert " gather(" not in compiled(fun, flags(1024), floats(1024, 128), floats(128, 128))
 
 
 def test_lanes_along_the_last_axis_are_not_gathered():

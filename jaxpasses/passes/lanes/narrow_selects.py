@@ -54,7 +54,7 @@ class NarrowSelects(Pass):
 def _narrow(select: ir.Eqn, site: Site) -> Proposal:
     graph, (result,) = site.graph, select.outvars
     found = match_selected_writes(select, graph)
-    if found is None or not site.pays(buffers.narrowing(result, found.writes, site.target)):
+    if found is None or not site.pays(buffers.narrowing(result, found.writes, graph.jaxpr, site.target)):
         return None
     for written in (write.outvars[0] for write in found.writes):
         if written in graph.order.results or len(graph.users(written)) > 1:

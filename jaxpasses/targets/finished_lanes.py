@@ -63,11 +63,17 @@ def schedule(loop: ir.Loop, count: int, axes: Sequence[int | None], target: Targ
 
 def dropping(loop: ir.Loop, count: int, target: Target) -> Gain:
     """At best one lane runs long after the others. At worst all end together, and are counted on every trip."""
-    counting = loop.estimated_trips * (lanes.counting(count, target) + _KERNELS_TO_CARRY * target.kernel)
-    return Gain(loop.estimated_trips * _trip(loop, target), counting, loss=counting)
+    # jit runs the test of a vmapped loop twice a trip, to go on and to select. Carried flags spare one of the two.
+    spared = _repeated_time(ir.bodies(loop.eqn)[0], target) if loop.lanes else 0.0
+    counting = max(lanes.counting(count, target) - spared, 0.0) + _KERNELS_TO_CARRY * target.kernel
+    cost = loop.estimated_trips * counting
+    return Gain(loop.estimated_trips * _trip(loop, target), cost, loss=cost)
 
 
 def _trip(loop: ir.Loop, target: Target) -> float:
-    bodies, selecting = ir.bodies(loop.eqn), 3 * target.traffic(loop.eqn.outvars)
-    once = sum(timing.hoisted_time(body.jaxpr, body.fixed, target) for body in bodies)
-    return sum(target.timing(body.jaxpr).of_body for body in bodies) - once + selecting + target.branch
+    selecting = 3 * target.traffic(loop.eqn.outvars)
+    return sum(_repeated_time(body, target) for body in ir.bodies(loop.eqn)) + selecting + target.branch
+
+
+def _repeated_time(body: ir.Body, target: Target) -> float:
+    return target.timing(body.jaxpr).of_body - timing.hoisted_time(body.jaxpr, body.fixed, target)

@@ -110,6 +110,15 @@ def uneven_loop(rows, width):
     return jax.vmap(one, (0, None)), floats(rows, width), floats(width, width)
 
 
+def escape_times(points):
+    """The test is a large part of each trip."""
+
+    def one(point):
+        return lax.while_loop(lambda z: jnp.abs(z) < 2, lambda z: z * z + point, point)
+
+    return jax.vmap(one), jax.ShapeDtypeStruct((points,), jnp.complex64)
+
+
 def swaps(rows):
     def fun(x):
         return lax.fori_loop(0, 100, lambda i, x: x.at[i].set(x[7 * i]).at[7 * i].set(x[i]), x)
@@ -160,6 +169,8 @@ DECISIONS = {
     "tiny_uneven_loop": (uneven_loop(8, 4), "", "", ""),
     "small_uneven_loop": (uneven_loop(512, 128), "DropFinishedLanes", "", ""),
     "large_uneven_loop": (uneven_loop(16384, 4096), *["DropFinishedLanes"] * 3),
+    "few_escape_times": (escape_times(64), "", "", ""),
+    "many_escape_times": (escape_times(65536), "DropFinishedLanes", "", ""),
     "swaps": (swaps(100_000), "WriteInPlace MergeConds", "", ""),
     "cross_attention": (cross_attention(2048), *["HoistInvariants"] * 3),
     "vmapped_cond": (vmapped_cond(8, 16), *["ShareOperands"] * 3),

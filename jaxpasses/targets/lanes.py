@@ -13,6 +13,7 @@ from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.parts import Axes
 from jaxpasses.analysis.regions import Region
 from jaxpasses.analysis.restriction import Restriction
+from jaxpasses.analysis.views import View
 from jaxpasses.targets import branches, fusion, hoisting, in_place, kernels
 from jaxpasses.targets.gain import Gain
 from jaxpasses.targets.target import Target
@@ -75,17 +76,30 @@ def overhead(region: Region, lanes: int, target: Target) -> float:
     return target.branch + counting(lanes, target) + storing + copying
 
 
-def compaction(region: Region, cases: Sequence[int], lanes: int, target: Target) -> Gain:
+def compaction(region: Region, cases: Sequence[int], flags: Sequence[View], target: Target) -> Gain:
     """At best no lane takes these cases. At worst they run on all lanes, as they did."""
-    graph, cost = region.graph, overhead(region, lanes, target)
-    nodes = [node for case in cases for node in region.arm(case)]
-    skipped = target.timing(graph.jaxpr).total(graph.eqns[node] for node in nodes)
+    graph, lanes = region.graph, math.prod(flags[0].shape)
+    cost = overhead(region, lanes, target)
+    nodes = sorted(node for case in cases for node in region.arm(case))
+    eqns = [graph.eqns[node] for node in nodes]
+    skipped = target.timing(graph.jaxpr).total(eqns)
     # Each further arm merges its lanes into the results of the one before.
     merging = (len(cases) - 1) * (target.branch + target.storing(choice.eqn.outvars[0] for choice in region.choices))
     if len(cases) == region.case_count > 2:  # Most arms of a switch have few lanes, whatever the data.
         merging -= skipped / 2
     loss = cost + merging + hoisting.lost_conversions(nodes, graph, target)
-    return Gain(branches.beyond_memory(skipped, region.choices, target), cost, loss)
+    loss += kernels.iterating_in_a_branch(eqns, target)
+    results = [(choice.eqn.outvars[0], view.axes) for choice, view in zip(region.choices, flags)]
+    anyway = skipped_by_selects(eqns, _fused_into_selects(results, graph, target), lanes, graph.jaxpr, target)
+    return Gain(min(branches.beyond_memory(skipped, region.choices, target), skipped - anyway), cost, loss)
+
+
+def _fused_into_selects(results: Sequence[tuple[ir.Var, Axes]], graph: Graph, target: Target) -> list[ir.Var]:
+    """The operands, never stored, of the selects that choose whole rows."""
+    timing = target.timing(graph.jaxpr)
+    choices = [graph.producer(var) for var, axes in results if len(ir.shape(var)) - 1 not in axes]
+    selects = [eqn for eqn in choices if eqn and eqn.primitive.name == "select_n"]
+    return [var for eqn in selects for var in ir.variables(eqn.invars) if not timing.is_stored(var)]
 
 
 def skipped_by_selects(
@@ -133,8 +147,7 @@ class ChunkCosts:
         moving = sum(time_to_move(var, axes, arm.counts, target) for var, axes in moved)
         # The chunks write into the other arm's results, which must be stored first.
         starting = target.storing(var for var, _ in results)
-        selects = [arm.graph.producer(var) for var, axes in results if len(ir.shape(var)) - 1 not in axes]
-        rows = [var for eqn in selects if eqn for var in ir.variables(eqn.invars) if not timing.is_stored(var)]
+        rows = _fused_into_selects(results, arm.graph, target)
         return cls(
             lanes,
             equations,

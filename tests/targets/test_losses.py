@@ -107,6 +107,10 @@ LEFT_ALONE = {
     "arm_fused_into_a_slice": (lambda p, x: jnp.where(p[:, None], smooth(x), x)[:2], flags(4096), floats(4096, 128)),
     "arm_that_waits_for_memory": (lambda p, x: jnp.where(p[:, None], abs(x) / 2, x), flags(4096), floats(4096, 256)),
     "rows_that_the_select_skips": (uneven(lambda x, w: jnp.log1p(abs(x))), ROWS, floats(32, 512), floats()),
+    "arm_that_the_select_skips": (
+        in_a_loop(lambda p, x: jnp.where(p[:, None], jnp.log1p(abs(x)), x)[None][0]),
+        *(flags(6, 4096), floats(4096, 128)),
+    ),
     "writes_to_bfloat16": (switch_of_writes, ROWS, floats(1024, 128, dtype=jnp.bfloat16)),
     "weight_that_is_widened_before_a_loop": (
         in_a_loop(lambda p, x, w: jnp.where(p, jnp.tanh(x @ w), x)),
@@ -168,6 +172,12 @@ def test_a_small_special_function_gets_a_branch_only_where_that_splits_no_loop()
     fun = in_a_loop(lambda p, x: jnp.where(p, special.gammainc(2.5, abs(x)), x))
     is_whole = releases.compiles_loops_whole(for_platform("cpu"))
     assert ("FunctionalizeConds" in applied(fun, flags(400), floats(64))) != is_whole
+
+
+def test_rows_of_a_small_special_function_are_compacted_only_where_that_splits_no_loop():
+    fun = in_a_loop(lambda p, x: jnp.where(p[:, None], special.gammainc(2.5, abs(x)), x))
+    is_whole = releases.compiles_loops_whole(for_platform("cpu"))
+    assert ("CompactLanes" in applied(fun, flags(400, 32), floats(32, 2))) != is_whole
 
 
 def test_rows_whose_work_is_fused_into_the_select_are_not_gathered():

@@ -91,7 +91,7 @@ class CompactLanes(Pass):
         time = site.timing.total(graph.eqns[node] for node in nodes)
         if not self._is_fair_share(time * region.case_count / 2, site):
             return None
-        if not lanes.compaction(region, [case], math.prod(shape), site.target).pays(self.min_gain):
+        if not lanes.compaction(region, [case], flags, site.target).pays(self.min_gain):
             return None
 
         wanted = [(atom, view.axes) for choice, view in zip(region.choices, flags) for atom in choice.needs[case]]
@@ -112,7 +112,7 @@ class CompactLanes(Pass):
 
 
 def _price(region: Region, arms: Sequence[Arm], flags: Sequence[View], target: Target) -> Gain:
-    return lanes.compaction(region, [arm.case for arm in arms], math.prod(flags[0].shape), target)
+    return lanes.compaction(region, [arm.case for arm in arms], flags, target)
 
 
 def _rewrite(compaction: Compaction, site: Site) -> Rewrite:

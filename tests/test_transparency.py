@@ -144,7 +144,8 @@ def test_closed_over_flax_keys_move_on():
 
     def draws(decorate):
         # From JAX 0.11, only a ref can be written under jit.
-        with nnx.var_defaults(hijax=True, ref=jax.__version_info__ >= (0, 11)):
+        needs_ref = jax.__version_info__ >= (0, 11)
+        with nnx.var_defaults(hijax=not needs_ref, ref=needs_ref):
             rngs = nnx.Rngs(0)
         draw = decorate(lambda: jax.random.bits(rngs()))
         return [int(draw()) for _ in range(3)]

@@ -176,7 +176,7 @@ class ChunkCosts:
         wide = self.lanes * 5 // (4 * max(cases, 5))
         if self.equations < _SHORT_ARM and wide >= 4 * chunk and self.most_lanes(wide) > tiers[0].most:
             tiers = [Tier(chunk, min(tiers[0].most, wide // 2)), Tier(wide, self.most_lanes(wide))]
-        elif self.equations < _SHORT_ARM and 2 * chunk > wide and 4 <= chunk <= tiers[0].most:
+        elif self.equations < _SHORT_ARM and wide < 4 * chunk and 4 <= chunk <= tiers[0].most:
             tiers.insert(0, Tier(chunk // 4, chunk // 4))
         return [tier for tier in tiers if tier.most]
 

@@ -217,6 +217,13 @@ def test_chunks_store_no_transposed_weight():
     assert " while(" in text and "f32[4096,512]" not in text
 
 
+def test_a_few_lanes_read_a_large_weight_in_a_narrow_chunk():
+    def fun(p, x, w):
+        return jnp.where(p[:, None], jnp.tanh(x @ w) @ w.T, x)
+
+    assert "f32[4,8192]" in compiled(fun, flags(128), floats(128, 1024), floats(1024, 8192))
+
+
 def test_a_closed_over_constant_is_not_copied_into_each_branch():
     weight = normal(0, 256, 256)
     text = compiled(lambda p, x: jnp.where(p[:, None], jnp.tanh(x @ weight) @ weight, x), flags(512), floats(512, 256))

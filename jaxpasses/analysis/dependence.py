@@ -62,6 +62,9 @@ class Dependences:
     def producers(self, atoms: Iterable[ir.Atom]) -> list[int]:
         return [self.node_of[var] for var in ir.variables(atoms) if var in self.node_of]
 
+    def is_read(self, var: ir.Var | None) -> bool:
+        return var in self.results or (var is not None and bool(self.readers[var]))
+
     def ancestors(self, nodes: Iterable[int]) -> set[int]:
         """`nodes` and all that must come before them."""
         return _reachable(nodes, self.before, len(self.eqns))

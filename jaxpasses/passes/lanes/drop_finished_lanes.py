@@ -80,7 +80,8 @@ class DropFinishedLanes(Pass):
         if not (schedule := self._schedule(loop, count, axes, site.target)).most:
             return None
 
-        wide = LaneLoop(loop, with_flags(loop.test, loop), loop.body, _equal_counters(loop, site.graph))
+        test = with_flags(loop.test, loop)
+        wide = LaneLoop(loop, test, loop.body, _equal_counters(loop, site.graph), _unread_carries(loop, site.graph))
         remark = (
             f"once {schedule.most} of {count} lanes are left, this loop runs only those, {schedule.chunk} at a time"
         )
@@ -101,6 +102,19 @@ class DropFinishedLanes(Pass):
 
 def _can_be_gathered(atom: ir.Atom) -> bool:
     return ir.is_unsharded(atom) and ir.has_static_shape(atom)
+
+
+def _unread_carries(loop: ir.Loop, graph: Graph) -> frozenset[int]:
+    """Those that neither the test nor a later equation depends on, such as a solver's statistics."""
+    test, body = (graph.enter(one).order for one in ir.bodies(loop.eqn))
+    unread = {carry.number: carry for carry in loop.carries}
+    found = [carry for carry in loop.carries if graph.order.is_read(carry.result) or test.is_read(carry.tested)]
+    while found:
+        new = list(ir.variables([unread.pop(carry.number).new for carry in found]))
+        nodes = body.ancestors(body.node_of[var] for var in new if var in body.node_of)
+        needed = {*new, *ir.free_variables([body.eqns[node] for node in sorted(nodes)])}
+        found = [carry for carry in unread.values() if carry.old in needed]
+    return frozenset(unread)
 
 
 def _share_counters(eqn: ir.Eqn, site: Site) -> Proposal:

@@ -41,12 +41,14 @@ class LaneLoop:
     Attributes:
         test: Gives the flags of the lanes, and for Equinox's loop its own scalar too.
         counters: By the number of a carry, its start and its step, if it counts alike in all lanes that go on.
+        unread: The carries on which no result depends. XLA drops them from one loop, but not from nested ones.
     """
 
     loop: ir.Loop
     test: ir.Jaxpr
     body: ir.Jaxpr
     counters: Mapping[int, tuple[int, int]]
+    unread: frozenset[int] = frozenset()
 
     def begin(self, operands: Sequence[Any]) -> State:
         carry = [ir.with_weak_type(jnp.asarray(x), False) for x in self.loop.split(operands).carry]
@@ -65,10 +67,13 @@ class LaneLoop:
                 with ALL_LANES.scope():
                     flags = [parts.spread(state.live, x.shape, axes) for x in carry]
                     carry = list(map(lax.select, flags, carry, state.carry))
-            return self._tested(operands, carry, state.trips + 1)
+            return self._tested(operands, self.updated(state.carry, carry), state.trips + 1)
 
         with LIVE_LANES.scope():
             return lax.while_loop(lambda state: state.goes_on & keeps_going(state), step, state)
+
+    def updated(self, old: Sequence[Any], new: Sequence[Any]) -> list[Any]:
+        return [old[number] if number in self.unread else value for number, value in enumerate(new)]
 
     def _tested(self, operands: Sequence[Any], carry: list[Any], trips: Any) -> State:
         live, *goes_on = ir.evaluate(self.test, [*self.loop.split(operands).test_constants, *carry])
@@ -133,7 +138,7 @@ class Rounds:
             start = State(carry, take(so_far.live, self.flags_axis), before.goes_on, before.trips)
             after = narrow.run(list(map(take, operands, self.axes)), start, lambda s: s.live.any() & (s.trips < end))
             return State(
-                list(map(put, so_far.carry, after.carry, carry_axes)),
+                self.wide.updated(so_far.carry, list(map(put, so_far.carry, after.carry, carry_axes))),
                 put(so_far.live, after.live, self.flags_axis),
                 # A chunk with lanes left has stopped either at the end of the round, or for good.
                 so_far.goes_on & (after.goes_on | ~after.live.any()),

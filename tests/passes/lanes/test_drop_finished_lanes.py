@@ -56,6 +56,20 @@ def test_two_copies_of_the_body_serve_every_width(name):
     assert_agree(DROP, SPELLINGS[name], *INPUTS, differentiable=False)
 
 
+@pytest.mark.parametrize("wanted, kept", [(0, set()), (1, {"sin"}), (2, {"sin", "cos"}), (3, {"sin", "cos"})])
+def test_a_carry_that_nothing_depends_on_is_not_computed(wanted, kept):
+    def with_statistics(x, trips):
+        def step(_, state):
+            y, first, second, _ = state
+            return jnp.tanh(y @ W), first + jnp.sin(y), second + jnp.cos(first), second
+
+        return lax.fori_loop(0, trips, step, (x,) * 4)[wanted]
+
+    after = rewritten(DROP, jax.vmap(with_statistics), *INPUTS[0], differentiable=False)
+    assert 3 in widths(after) and {name for name in ("sin", "cos") if find(after, name)} == kept
+    assert_agree(DROP, jax.vmap(with_statistics), *INPUTS, differentiable=False)
+
+
 def test_equal_counters_write_one_column():
     fun = jax.vmap(lambda trips: lax.fori_loop(0, trips, lambda i, log: log.at[i].set(i * 2), jnp.zeros(30, int)))
     scatters = find(explain(fun)(INPUTS[3][1]).after, "scatter")

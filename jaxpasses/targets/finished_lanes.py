@@ -21,6 +21,8 @@ _KERNELS_TO_CARRY = 3
 _SHARE_OF_A_ROUND, _SHARE_OF_THE_START = 0.3, 0.1
 # A loop over a small chunk runs its kernels in turn on one thread, and so starts them faster.
 _START_IN_A_CHUNK = 0.5
+# What entering the rounds costs beyond gathering, in the kernel starts of one trip. Fitted to a batched diffrax solve.
+_FIRST_ROUND = 4.0
 # Rounds grow with the loop, so that a lane which ends runs on for at most this share of the trips so far.
 ROUNDS_PER_DOUBLING = 8
 
@@ -56,7 +58,8 @@ def schedule(loop: ir.Loop, count: int, axes: Sequence[int | None], target: Targ
     moving = 2 * len(moved) * target.kernel + moving_all * chunk / count
     most = costs.most_lanes(chunk)
     affordable = _SHARE_OF_A_ROUND * (per_chunk + chunk * per_lane)
-    start = (listing + moving * most / chunk - whole * (1 - most / count) / 2) / (_SHARE_OF_THE_START * whole)
+    first_round = listing + moving * most / chunk + _FIRST_ROUND * starts
+    start = (first_round - whole * (1 - most / count) / 2) / (_SHARE_OF_THE_START * whole)
     trips = max(math.ceil(moving / affordable), 2)
     return Schedule(chunk, most, max(math.ceil(start), 1), trips, math.ceil(listing / affordable))
 

@@ -10,8 +10,8 @@ from helpers import assert_close, has_branch, normal
 from jax import lax
 from jax.scipy import special
 
-from jaxpasses import explain, optimize
-from jaxpasses.targets import for_platform, releases
+from jaxpasses import explain, ir, optimize
+from jaxpasses.targets import finished_lanes, for_platform, releases
 
 
 def floats(*shape, dtype=jnp.float32):
@@ -258,3 +258,16 @@ def test_an_inlined_norm_squares_one_operand():
     assert_close(optimize(fun)(*args)[:2], jax.jit(fun)(*args)[:2])
     squares = re.findall(r"%square\S* = f32\[1024\S* multiply\((\S+), (\S+)\)", compiled(fun, *args))
     assert squares and all(left == right for left, right in squares)
+
+
+def test_a_short_loop_of_small_kernels_ends_before_its_lanes_are_gathered():
+    def step(x, w):
+        for _ in range(30):
+            x = jnp.tanh(x @ w)
+        return x
+
+    args = jax.ShapeDtypeStruct((64,), jnp.int32), floats(64, 12), floats(12, 12)
+    loop = ir.Loop(next(eqn for eqn in jax.make_jaxpr(uneven(step))(*args).eqns if eqn.primitive.name == "while"))
+    axes = [0 if ir.shape(atom)[:1] == (64,) else None for atom in loop.eqn.invars]
+    schedule = finished_lanes.schedule(loop, 64, axes, for_platform("cpu"))
+    assert schedule.most and 10 <= schedule.start <= 45

@@ -159,12 +159,23 @@ def changes():
         yield names
 
 
+@contextlib.contextmanager
+def _x64_in_all_threads(enabled):
+    """`jax.enable_x64` holds in one thread, and XLA may run a callback in another."""
+    before = jax.config.jax_enable_x64
+    jax.config.update("jax_enable_x64", enabled)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_enable_x64", before)
+
+
 def check(case):
     """Returns the names of the passes that changed the program."""
     is_wide = case.payload in programs.WIDE_DTYPES or case.setting == "x64"
     if case.payload == "key" and case.setting == "debug_key_reuse":  # The programs do reuse keys.
         case = dataclasses.replace(case, setting="default")
-    with jax.enable_x64(is_wide), changes() as changed:
+    with _x64_in_all_threads(is_wide), changes() as changed:
         calls = programs.inputs(case.payload, "float64" if case.payload in programs.WIDE_DTYPES else "float32")
         decorate = functools.partial(optimize, passes=case.passes, strict=case.strict, verify=True)
         (_check_effects if case.has_effects else _check_values)(case, decorate, calls)

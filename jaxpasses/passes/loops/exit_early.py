@@ -54,7 +54,7 @@ class ExitEarly(Pass):
         ):
             return None
         body = graph.enter(ir.bodies(eqn)[-1])
-        read = [i for i, var in enumerate(eqn.outvars) if var in graph.order.results or graph.users(var)]
+        read = [i for i, var in enumerate(eqn.outvars) if graph.order.is_read(var)]
         freezes = sorted(find_freezes(loop, body, read, counted.steps, loops.MOST_FLAGS), key=lambda one: one.drops_nan)
         if not effects.is_pure(eqn, differentiable=False):
             return Refusal("this loop makes every trip, since it has an effect") if freezes else None

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxpasses import ir
-from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.views import Step
+
+if TYPE_CHECKING:
+    from jaxpasses.analysis.graph import Graph
 
 _SAME_NUMBERS = Step.TRANSPOSE | Step.BROADCAST | Step.SQUEEZE | Step.COPY
 
@@ -19,6 +21,28 @@ class Count(NamedTuple):
 
     axis: int
     offset: int
+
+
+class OneHot(NamedTuple):
+    """Flags that are set where the position along `axis`, plus `offset`, equals `ids`. These do not vary along it."""
+
+    ids: ir.Atom
+    axis: int
+    offset: int
+
+
+def one_hot(flags: ir.Atom, graph: Graph) -> OneHot | None:
+    test = graph.producer(flags)
+    if test is None or test.primitive.name != "eq":
+        return None
+    for ids, positions in (test.invars, test.invars[::-1]):
+        count = count_of(positions, graph)
+        if count is None or ir.shape(positions)[count.axis] == 1:
+            continue
+        spread = graph.view(ids, _SAME_NUMBERS)
+        if count.axis not in spread.axes and None not in spread.axes:
+            return OneHot(ids, count.axis, count.offset)
+    return None
 
 
 def count_of(atom: ir.Atom, graph: Graph) -> Count | None:

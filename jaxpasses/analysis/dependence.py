@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import heapq
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from jaxpasses import ir
 from jaxpasses.analysis import effects, memo
@@ -101,16 +101,25 @@ class Dependences:
                 fixed.update(eqn.outvars)
         return nodes
 
-    def schedule(self, groups: Iterable[Sequence[int]]) -> list[tuple[int, ...]]:
+    def schedule(
+        self, groups: Iterable[Sequence[int]], also_after: Mapping[int, set[int]] | None = None
+    ) -> list[tuple[int, ...]]:
         """Order all nodes so that each of the disjoint `groups` runs as one step.
 
         A group stands where its last node stood, and only what depends on it is put off. Where groups
         would form a cycle, one is broken up again into single nodes.
+
+        Args:
+            also_after: For the last nodes of some groups, further nodes that the group waits for unless it is broken.
         """
         step_of: list[tuple[int, ...]] = [(node,) for node in range(len(self.eqns))]
         groups = [group for group in groups if len(group) > 1]
-        if not groups:
+        if not groups and not also_after:
             return step_of
+        awaited, awaiting = dict(also_after or {}), collections.defaultdict(list)
+        for last, nodes in awaited.items():
+            for node in nodes:
+                awaiting[node].append(last)
         for group in groups:
             step = tuple(sorted(group))
             for node in step:
@@ -122,6 +131,7 @@ class Dependences:
         def enlist(step: tuple[int, ...]) -> None:
             last = step[-1]
             waiting[last] = sum(not done[p] and step_of[p][-1] != last for n in step for p in self.before[n])
+            waiting[last] += sum(not done[node] for node in awaited.get(last, ()))
             if not waiting[last]:
                 heapq.heappush(ready, last)
 
@@ -133,6 +143,7 @@ class Dependences:
             while not done[first]:
                 if not ready:
                     stuck = step_of[first]
+                    awaited.pop(stuck[-1], None)
                     for node in stuck:
                         step_of[node] = (node,)
                     for node in stuck:
@@ -141,7 +152,9 @@ class Dependences:
                 order.append(step)
                 for node in step:
                     done[node] = True
-                for later in (step_of[s][-1] for node in step for s in self.after[node] if not done[s]):
+                freed = [step_of[s][-1] for node in step for s in self.after[node] if not done[s]]
+                freed += [last for node in step for last in awaiting.get(node, ()) if last in awaited]
+                for later in freed:
                     waiting[later] -= 1
                     if not waiting[later]:
                         heapq.heappush(ready, later)

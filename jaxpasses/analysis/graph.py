@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxpasses import ir
-from jaxpasses.analysis import memo, restriction, views, zeros
+from jaxpasses.analysis import memo, restriction, views
 from jaxpasses.analysis.axes import AxisTable
 from jaxpasses.analysis.dependence import Dependences
 from jaxpasses.analysis.parts import Axes
 from jaxpasses.analysis.predicates import Known, Range, Terms
+from jaxpasses.analysis.zeros import Zero, Zeros
 
 
 class Graph:
@@ -54,9 +55,9 @@ class Graph:
         """The earliest value that holds the data of `atom`, looking back through the steps named."""
         return views.view(self, atom, through)
 
-    def zero_where(self, atom: ir.Atom) -> Sequence[zeros.Zero]:
+    def zero_where(self, atom: ir.Atom) -> Sequence[Zero]:
         """The masks that make `atom` zero wherever they are off."""
-        return self._zeros.get(atom, ()) if isinstance(atom, ir.Var) else ()
+        return self.zeros[atom]
 
     def restrict(
         self, wanted: Sequence[tuple[ir.Atom, Axes]], counts: Sequence[int], **limits: Any
@@ -101,6 +102,6 @@ class Graph:
         return Terms.of(self.jaxpr, self.known_inputs)
 
     @functools.cached_property
-    def _zeros(self) -> dict[ir.Var, list[zeros.Zero]]:
-        key = zeros.Zero, self.differentiable, self.known_inputs
-        return memo.recall(self.jaxpr, key, lambda: zeros.find_zeros(self))
+    def zeros(self) -> Zeros:
+        key = Zeros, self.differentiable, self.known_inputs
+        return memo.recall(self.jaxpr, key, lambda: Zeros(self))

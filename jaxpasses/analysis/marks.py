@@ -26,6 +26,7 @@ ATTENTION_WINDOW = Mark("attention_window")
 EXITS_EARLY = Mark("exits_early")
 LIVE_LANES = Mark("live_lanes")
 TAKEN_LANES = Mark("taken_lanes")
+FLAGGED_ROWS = Mark("flagged_rows")
 KV_CACHE = Mark("kv_cache")
 # Most of a bucket is true elements, so a mask of the rest is never worth a branch.
 PADDING = Mark("padding")

@@ -7,34 +7,23 @@ pass of `where(flag, f(x), y)` has them.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-import jax.numpy as jnp
-
 from jaxpasses import ir
-from jaxpasses.analysis import effects, families
+from jaxpasses.analysis import effects, maskings, masks
+from jaxpasses.analysis.maskings import Masking
 from jaxpasses.analysis.predicates import Term
-from jaxpasses.analysis.views import Step
+from jaxpasses.analysis.sparse import SparseValues
+from jaxpasses.analysis.vanishing import PRODUCTS, Along, multiplies, vanishing_results
 
 if TYPE_CHECKING:
     from jaxpasses.analysis.graph import Graph
 
-# The axes of a value along which a mask lies. With none, a scalar flag zeroes all of the value.
-Along = tuple[int, ...]
-
-_PRODUCTS = frozenset({"mul", "dot_general", "conv_general_dilated"})
-# The operands that must all be zero for the result to be.
-_LINEAR = {
-    **dict.fromkeys(["add", "add_any", "sub", "concatenate", "stack", "pad"], slice(None)),
-    **dict.fromkeys(families.REARRANGING | families.IDENTICAL, slice(1)),
-    **dict.fromkeys(["dynamic_slice", "rev", "slice", "split", "unstack"], slice(1)),
-    **dict.fromkeys(["cumsum", "neg", "reduce_precision"], slice(1)),
-    **dict.fromkeys(["reduce_sum", "reduce_window_sum", "select_and_scatter_add"], slice(1)),
-    "select_n": slice(1, None),
-    "dynamic_update_slice": slice(2),
-    "scatter-add": slice(0, 3, 2),
-}
+_ORIGINS = frozenset("div dot_general exp mul reduce_sum scatter scatter-add select_n".split())
+# A value keeps only its latest masks, so that a long chain of products takes linear time.
+_MOST_MASKS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,171 +31,143 @@ class Zero:
     """A value is zero wherever `flag` is off.
 
     Attributes:
-        origin: The product or select that made the first zeros.
-        operand: Its operand that holds the flag or its negation.
+        masking: How an array of flags lies in the value. A scalar flag has none, and zeroes all of it.
+        origin: The equation that made the first zeros.
+        operand: Its operand from which the flag follows.
         multiplied: Whether the zeros have met a product. Until then there is no work to skip, and no NaN to hide.
     """
 
     flag: Term
-    along: Along
+    masking: Masking | None
     origin: ir.Eqn
     operand: ir.Atom
     multiplied: bool
 
+    @property
+    def key(self) -> Hashable:
+        """Equal for the zeros of the same flags."""
+        return self.masking.mask if self.masking else self.flag
 
-@dataclasses.dataclass(frozen=True)
-class Passage:
-    """What one equation does with zeros.
-
-    Attributes:
-        labels: The equation's labels for the mask's axes.
-        results: Where the mask lies in each result that is zero wherever it is off.
-        is_summed: Whether the equation sums over the mask's axes, so that the zeros add nothing.
-    """
-
-    labels: tuple[int, ...]
-    results: Sequence[Along | None]
-    is_summed: bool = False
+    @property
+    def along(self) -> Along:
+        """The value's axis for each axis of the mask, if the value has just those."""
+        if self.masking is None or self.masking.exceptions:
+            return ()
+        mask, ties = self.masking.mask, self.masking.ties
+        own = [maskings.Tie(mask.stride(axis), size) for axis, size in enumerate(mask.shape)]
+        return tuple(map(ties.index, own)) if all(tie in ties for tie in own) else ()
 
 
-def find_zeros(graph: Graph) -> dict[ir.Var, list[Zero]]:
-    found: dict[ir.Var, list[Zero]] = {}
-    for eqn in graph.eqns:
-        if eqn.primitive.name not in ("mul", "select_n") and found.keys().isdisjoint(ir.variables(eqn.invars)):
-            continue
-        if not effects.is_pure(eqn, differentiable=graph.differentiable):
-            continue
-        arriving = {zero.flag: zero for var in ir.variables(eqn.invars) for zero in found.get(var, ())}
-        for zero in arriving.values():
-            for var, followed in _follow(eqn, zero, found, graph):
-                found.setdefault(var, []).append(followed)
+class Zeros:
+    """The zeros of all values of one body."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._found: dict[ir.Var, list[Zero]] = {}
+        self._sparse = SparseValues(graph)
+        for eqn in graph.eqns:
+            is_reached = not self._found.keys().isdisjoint(ir.variables(eqn.invars))
+            may_have_zeros = is_reached or eqn.primitive.name in _ORIGINS
+            if may_have_zeros and effects.is_pure(eqn, differentiable=graph.differentiable):
+                self._visit(eqn, graph)
+
+    def __getitem__(self, atom: ir.Atom) -> Sequence[Zero]:
+        return self._found.get(atom, ()) if isinstance(atom, ir.Var) else ()
+
+    def of_operands(self, eqn: ir.Eqn, graph: Graph) -> list[Sequence[Zero]]:
+        """To arithmetic, an array of flags or of weights is itself such a value."""
+        known = [self[atom] for atom in eqn.invars]
+        if eqn.primitive.name in ("div", "dot_general", "mul", "reduce_sum"):
+            for i, atom in enumerate(eqn.invars):
+                if own := Masking.of(self._sparse.mask_of(atom, graph), atom):
+                    others = [zero for zero in known[i] if zero.key != own.mask]
+                    known[i] = [*others, Zero(own.mask.flag, own, eqn, atom, multiplied=False)]
+        return known
+
+    def _visit(self, eqn: ir.Eqn, graph: Graph) -> None:
+        operands = self.of_operands(eqn, graph)
+        results: list[dict[Hashable, Zero]] = [{} for _ in eqn.outvars]
+        for key in dict.fromkeys(zero.key for zeros in operands for zero in zeros):
+            own = [next((zero for zero in zeros if zero.key == key), None) for zeros in operands]
+            for result, zero in zip(results, _follow(eqn, own, graph)):
+                if zero:
+                    result[key] = zero
         for zero in _made_by(eqn, graph):
-            known = found.setdefault(eqn.outvars[0], [])
-            if zero.along or all(other.flag is not zero.flag for other in known):
-                known.append(zero)
-    return found
+            if zero.masking or zero.key not in results[0]:
+                results[0][zero.key] = zero
+        for var, result in zip(eqn.outvars, results):
+            if result:
+                masked = [zero for zero in result.values() if zero.masking]
+                self._found[var] = [zero for zero in result.values() if not zero.masking] + masked[-_MOST_MASKS:]
 
 
 def _made_by(eqn: ir.Eqn, graph: Graph) -> Iterator[Zero]:
-    if eqn.primitive.name == "mul":
-        masks = [(operand, False) for operand in eqn.invars]
-    elif eqn.primitive.name == "select_n" and len(eqn.invars) == 3:
-        which, if_false, if_true = eqn.invars
-        masks = [
-            (which, negated) for case, negated in [(if_false, False), (if_true, True)] if graph.constant(case) == 0
-        ]
-    else:
-        return
-    for operand, negated in masks:
-        span = graph.range(operand)
-        if not span.is_flag or span.value is not None:
-            continue
-        flag, along = graph.terms[operand], ()
-        if not flag.uniform:
-            flags = graph.view(operand, Step.SPREAD)
-            flag, along, negated = graph.terms[flags.source], flags.axes, negated != flags.negated
-        flag = graph.terms.negate(flag) if negated else flag
-        yield Zero(flag, along, eqn, operand, multiplied=eqn.primitive.name == "mul")
-
-
-def _follow(eqn: ir.Eqn, zero: Zero, found: dict[ir.Var, list[Zero]], graph: Graph) -> Iterator[tuple[ir.Var, Zero]]:
-    """The results of `eqn` that keep the zeros of one flag."""
-    operands: list[Along | None] = []
-    multiplied = _multiplies(eqn)
-    for atom in eqn.invars:
-        known = found.get(atom, ()) if isinstance(atom, ir.Var) else ()
-        own = next((other for other in known if other.flag is zero.flag), None)
-        if own:
-            operands.append(own.along)
-            multiplied |= own.multiplied
-        else:
-            operands.append(() if zero.flag.uniform and graph.terms[atom] is zero.flag else None)
-    passage = pass_through(eqn, operands, graph)
-    if passage is not None and None not in passage.results:
-        for var, along in zip(eqn.outvars, passage.results):
-            yield var, Zero(zero.flag, along or (), zero.origin, zero.operand, multiplied)
-
-
-def pass_through(
-    eqn: ir.Eqn, operands: Sequence[Along | None], graph: Graph, *, trusts_divisors: bool = False
-) -> Passage | None:
-    """Follow the zeros of one mask through an equation.
-
-    Args:
-        operands: Where the mask lies in each operand that it makes zero.
-        trusts_divisors: Whether the caller tests at run time that no divisor is zero.
-    """
-    is_zero = [along is not None or graph.constant(atom) == 0 for along, atom in zip(operands, eqn.invars)]
-    vanishing = vanishing_results(eqn, is_zero, graph, trusts_divisors)
-    if not any(vanishing):
-        return None
-    if not any(operands):
-        return Passage((), [() if vanishes else None for vanishes in vanishing])
-    labels = _common_labels(eqn, operands, graph)
-    if labels is None:
-        return None
-    signature = graph.axes[eqn]
-    sizes = [signature.blocks[label] for label in labels]
-    results: list[Along | None] = []
-    for var, names, vanishes in zip(eqn.outvars, signature.results, vanishing):
-        along = tuple(names.index(label) for label in labels if label in names)
-        is_kept = vanishes and [ir.shape(var)[axis] for axis in along] == sizes
-        results.append(along if is_kept else None)
-    is_summed = not signature.inner and all(label not in signature.results[0] for label in labels)
-    return Passage(labels, results, is_summed)
-
-
-def _common_labels(eqn: ir.Eqn, operands: Sequence[Along | None], graph: Graph) -> tuple[int, ...] | None:
-    """The labels along which the mask lies, if all operands agree on them and their positions stay apart."""
-    signature, found = graph.axes[eqn], set()
-    for atom, along, names in zip(eqn.invars, operands, signature.operands):
-        labels = []
-        for axis in along or ():
-            label = names[axis]
-            if label is None or signature.blocks[label] != ir.shape(atom)[axis]:
-                return None
-            labels.append(label)
-        if labels:
-            found.add(tuple(labels))
-    return found.pop() if len(found) == 1 else None
-
-
-def vanishing_results(eqn: ir.Eqn, is_zero: Sequence[bool], graph: Graph, trusts_divisors: bool = False) -> list[bool]:
-    """Which results are zero if the operands marked in `is_zero` are."""
     name = eqn.primitive.name
-    if name in ("scan", "remat2", "jit"):
-        return _vanishing_in_body(eqn, is_zero, graph)
-    if name in _PRODUCTS:
-        vanishes = any(is_zero)
-    elif name == "div":  # 0 / 0 is no product
-        vanishes = is_zero[0] and (trusts_divisors or bool(graph.constant(eqn.invars[1])))
-    elif name == "convert_element_type":  # A NaN must stay within floats, where `strict` guards it.
-        keeps_nan = ir.has_dtype(eqn.outvars[0], jnp.inexact) or ir.has_dtype(eqn.invars[0], jnp.integer)
-        vanishes = is_zero[0] and keeps_nan
-    else:
-        vanishes = name in _LINEAR and all(is_zero[_LINEAR[name]])
-    return [vanishes] * len(eqn.outvars)
+    if name == "mul":
+        for operand in eqn.invars:
+            if _is_scalar_flag(operand, graph):
+                yield Zero(graph.terms[operand], None, eqn, operand, multiplied=True)
+    elif name == "select_n" and len(eqn.invars) == 3:
+        which, *cases = eqn.invars
+        for case in (1, 0):
+            if graph.constant(cases[1 - case]) != 0:
+                continue
+            if _is_scalar_flag(which, graph):
+                flag = graph.terms[which]
+                yield Zero(flag if case else graph.terms.negate(flag), None, eqn, which, multiplied=False)
+            elif masking := Masking.of(masks.taking_case(eqn, case, graph), which):
+                yield Zero(masking.mask.flag, masking, eqn, which, multiplied=False)
+    elif name in ("scatter", "scatter-add") and graph.constant(eqn.invars[0]) == 0:
+        if masking := Masking.of(masks.named_by(eqn, graph), eqn.invars[0]):
+            yield Zero(masking.mask.flag, masking, eqn, eqn.invars[1], multiplied=False)
+    elif name == "exp" and (masking := Masking.of(masks.left_by_filling(eqn.invars[0], graph), eqn.outvars[0])):
+        if tested := _tested_at_run_time(masking, eqn.outvars[0]):
+            yield Zero(masking.mask.flag, tested, eqn, eqn.invars[0], multiplied=False)
 
 
-def _vanishing_in_body(eqn: ir.Eqn, is_zero: Sequence[bool], graph: Graph) -> list[bool]:
-    (body,) = ir.bodies(eqn)
-    inner = graph.enter(body)
-
-    def through_body(inputs: Sequence[bool]) -> list[bool]:
-        zeros = {var for var, vanishes in zip(body.jaxpr.invars, inputs) if vanishes}
-
-        def vanishes(atom: ir.Atom) -> bool:
-            return (isinstance(atom, ir.Var) and atom in zeros) or inner.constant(atom) == 0
-
-        for step in inner.eqns:
-            results = vanishing_results(step, [vanishes(atom) for atom in step.invars], inner)
-            zeros.update(var for var, result in zip(step.outvars, results) if result)
-        return [vanishes(atom) for atom in body.jaxpr.outvars]
-
-    loop = ir.Loop.of(eqn)
-    return loop.fixed_point(is_zero, through_body, min) if loop else through_body(is_zero)
+def _is_scalar_flag(atom: ir.Atom, graph: Graph) -> bool:
+    span = graph.range(atom)
+    return span.is_flag and span.value is None and graph.terms[atom].uniform
 
 
-def _multiplies(eqn: ir.Eqn) -> bool:
-    inside = (ir.primitives_within(body.jaxpr) for body in ir.bodies(eqn))
-    return eqn.primitive.name in _PRODUCTS or any(names & _PRODUCTS for names in inside)
+def _follow(eqn: ir.Eqn, operands: Sequence[Zero | None], graph: Graph) -> Sequence[Zero | None]:
+    """For each result of `eqn`, the zeros of one flag that it keeps."""
+    *_, zero = known = list(filter(None, operands))
+    multiplied = multiplies(eqn) or any(other.multiplied for other in known)
+    is_zero = [
+        own is not None or graph.constant(atom) == 0 or (not zero.masking and graph.terms[atom] is zero.flag)
+        for own, atom in zip(operands, eqn.invars)
+    ]
+    if zero.masking is None:
+        kept = dataclasses.replace(zero, multiplied=multiplied)
+        return [kept if vanishes else None for vanishes in vanishing_results(eqn, is_zero, graph)]
+
+    is_quotient = eqn.primitive.name == "div" and not graph.constant(eqn.invars[1])
+    # An array of flags that this equation reads has its origin here.
+    zero = next((other for other in known if other.origin is eqn), zero)
+    results: list[Zero | None] = []
+    for i, vanishes in enumerate(vanishing_results(eqn, is_zero, graph, trusts_divisors=True)):
+        masking = _in_result(eqn, operands, i, graph) if vanishes else None
+        # A cotangent is multiplied by the divisor's reciprocal. Any other 0 / 0 must stay NaN.
+        if masking and is_quotient and not ir.is_backward(eqn):
+            masking = _tested_at_run_time(masking, eqn.outvars[0])
+        results.append(masking and Zero(zero.flag, masking, zero.origin, zero.operand, multiplied or is_quotient))
+    return results
+
+
+def _in_result(eqn: ir.Eqn, operands: Sequence[Zero | None], result: int, graph: Graph) -> Masking | None:
+    name = eqn.primitive.name
+    found = [
+        maskings.across(zero.masking, eqn, position, len(eqn.invars) + result, graph)
+        for position, zero in enumerate(operands[:1] if name == "div" else operands)
+        if zero and zero.masking
+    ]
+    if name in PRODUCTS:
+        return max(filter(None, found), key=lambda masking: masking.positions, default=None)
+    return functools.reduce(lambda a, b: a and b and a.joined(b), found) if found else None
+
+
+def _tested_at_run_time(masking: Masking, var: ir.Var) -> Masking | None:
+    """A value that is zero off the mask on all but odd data. If it is as small as the mask, new code can look."""
+    if ir.size(var) != masking.positions:
+        return None
+    return dataclasses.replace(masking, exceptions=(*masking.exceptions, (var, masking.ties)))

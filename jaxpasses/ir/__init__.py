@@ -59,6 +59,7 @@ from jaxpasses.ir.read import (
     has_static_shape,
     inputs_read,
     is_array,
+    is_backward,
     is_dropped,
     is_index_cast,
     is_ref,

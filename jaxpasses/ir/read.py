@@ -239,6 +239,13 @@ def is_index_cast(eqn: Eqn) -> bool:
     return any(code.co_filename.endswith(_INDEXING_FILES) for code in eqn.source_info.traceback.raw_frames()[0])
 
 
+def is_backward(eqn: Eqn) -> bool:
+    """Whether JAX made `eqn` by transposing a derivative."""
+    return any(
+        entry.name == "transpose" and type(entry).__name__ == "Transform" for entry in eqn.source_info.name_stack.stack
+    )
+
+
 def short_source(eqn: Eqn) -> str:
     return os.path.basename(source(eqn))
 

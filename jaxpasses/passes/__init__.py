@@ -17,6 +17,8 @@ from jaxpasses.passes.loops.write_in_place import WriteInPlace
 from jaxpasses.passes.outlining.outline_subgraphs import OutlineSubgraphs
 from jaxpasses.passes.parts.compute_parts import ComputeParts
 from jaxpasses.passes.simplify import Simplify
+from jaxpasses.passes.zeros.index_one_hots import IndexOneHots
+from jaxpasses.passes.zeros.skip_zeros import SkipZeros
 
 DEFAULT = (
     Simplify(),
@@ -26,6 +28,8 @@ DEFAULT = (
     HoistInvariants(),
     FunctionalizeConds(),
     MergeConds(),
+    SkipZeros(),
+    IndexOneHots(),
     SplitStackedCarries(),
     FoldTransposes(),
     TransposeKVCache(),
@@ -46,12 +50,14 @@ __all__ = [
     "FoldTransposes",
     "FunctionalizeConds",
     "HoistInvariants",
+    "IndexOneHots",
     "MergeConds",
     "NarrowSelects",
     "OutlineSubgraphs",
     "PruneSwitches",
     "ShareOperands",
     "Simplify",
+    "SkipZeros",
     "SplitStackedCarries",
     "TransposeKVCache",
     "WindowAttention",

@@ -27,12 +27,18 @@ def replace(graph: Graph, rewrites: Sequence[Rewrite]) -> tuple[ir.Jaxpr, Sequen
     """The new body, and the rewrites that are in it. They must be disjoint; one that would make a cycle is left out."""
     while rewrites:
         parts = {_nodes(part, graph): part for rewrite in rewrites for part in (rewrite, *rewrite.companions)}
-        steps = graph.order.schedule(parts)
-        broken = {node for nodes in parts.keys() - steps for node in nodes}
+        awaited = {nodes[-1]: set(graph.order.producers(part.awaits)) for nodes, part in parts.items() if part.awaits}
+        steps = graph.order.schedule(parts, awaited)
+        broken = {node for nodes in parts.keys() - steps for node in nodes}.union(_too_early(steps, awaited))
         if not broken:
             return _rebuild(graph, steps, parts), rewrites
         rewrites = [rewrite for rewrite in rewrites if broken.isdisjoint(all_nodes(rewrite, graph))]
     return graph.jaxpr, []
+
+
+def _too_early(steps: Sequence[tuple[int, ...]], awaited: dict[int, set[int]]) -> list[int]:
+    places = {node: place for place, step in enumerate(steps) for node in step} if awaited else {}
+    return [last for last, nodes in awaited.items() if any(places[node] >= places[last] for node in nodes)]
 
 
 def _rebuild(graph: Graph, steps: Sequence[tuple[int, ...]], parts: dict[tuple[int, ...], Rewrite]) -> ir.Jaxpr:

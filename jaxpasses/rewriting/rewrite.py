@@ -52,6 +52,7 @@ class Rewrite:
         at: The equation to which the remark and the new code are attributed.
         replaces: The nodes that go, in source order. The default is that of `at`.
         outputs: The variables that `fun` gives. The default is the results of `at`.
+        awaits: Inputs on which the replaced nodes do not depend, and which may be computed after them.
         companions: Further rewrites, which stand or fall with this one.
         price: What it saves and costs on a target. Without one, it always pays.
         growth: How many equations it adds by repeating code.
@@ -65,6 +66,7 @@ class Rewrite:
     at: ir.Eqn | None = None
     replaces: Sequence[int] | None = None
     outputs: Sequence[ir.Var] | None = None
+    awaits: Sequence[ir.Var] = ()
     companions: Sequence[Rewrite] = ()
     price: Callable[[Target], Gain] | None = None
     hazards: Hazard = Hazard.NONE

@@ -35,7 +35,7 @@ _SHORT_ARM = 100
 # Up to this many fusible equations are repeated in each branch, which spares XLA a copy of their result.
 _SHORT_START = 32
 _EQUATIONS_PER_FUSION = 8
-_REREADS = 4
+REREADS = 4
 # Shorter rows share a vector instruction with those of other lanes.
 _SHORTEST_SKIPPED_ROW = 16
 _CHUNK_PER_LISTING = 1 / 16
@@ -64,7 +64,7 @@ def fixed_cost(starts: float, equations: float, shared: Iterable[ir.Atom], targe
     # On all lanes the starts of its fused kernels are hidden; on a small chunk they are not.
     fusions = target.kernel * equations / _EQUATIONS_PER_FUSION
     # Every chunk reads the shared operands again, and a product repacks them.
-    return starts + fusions + _REREADS * target.traffic(shared) + target.branch
+    return starts + fusions + REREADS * target.traffic(shared) + target.branch
 
 
 def overhead(region: Region, lanes: int, target: Target) -> float:
@@ -120,6 +120,18 @@ def skipped_by_selects(
 
 def is_worth_doing_once(eqn: ir.Eqn, graph: Graph, target: Target) -> bool:
     return eqn.primitive.name in WORTH_DOING_ONCE and target.timing(graph.jaxpr).seconds(eqn) > target.branch
+
+
+def makes_more_than_it_reads(eqn: ir.Eqn) -> bool:
+    operands = eqn.invars[1:] if eqn.primitive.name in families.SCATTERS else eqn.invars
+    return ir.size(eqn.outvars[0]) > sum(map(ir.size, operands))
+
+
+def summing_within(products: Sequence[ir.Eqn], target: Target) -> Gain:
+    """Each lane's result is no longer stored, but the operands are copied to zero the lanes that do not count."""
+    operands = [atom for eqn in products for atom in eqn.invars[eqn.primitive.name in families.SCATTERS :]]
+    cost = 2 * target.kernel * len(operands) + target.storing(operands)
+    return Gain(target.storing(eqn.outvars[0] for eqn in products), cost)
 
 
 def is_worth_repeating(eqns: Sequence[ir.Eqn]) -> bool:

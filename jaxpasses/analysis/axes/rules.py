@@ -28,8 +28,8 @@ def has_rule(eqn: ir.Eqn) -> bool:
     return eqn.primitive.name in _RULES and not draws
 
 
-# The labels of a convolution's features: if their blocks are its groups, and if it has none.
-FEATURE_GROUPS, _FEATURES = 1, 2
+# The labels of a convolution's features: if their blocks are its groups, and if it has none, those made and those summed.
+FEATURE_GROUPS, _FEATURES, _SUMMED_FEATURES = 1, 2, 3
 
 # The parameters that repeat a shape, and whether it is the first result's or the first operand's.
 SHAPE_PARAMS = {
@@ -144,12 +144,15 @@ def _dot(eqn: ir.Eqn, dimension_numbers: Any, **_: Any) -> Labelling:
 def _convolution(
     eqn: ir.Eqn, dimension_numbers: Any, batch_group_count: int, feature_group_count: int, **_: Any
 ) -> Labelling:
-    def labels(batch: int | None, features: int, ungrouped: int | None = None) -> Labels:
-        names = {batch: 0, features: FEATURE_GROUPS if feature_group_count > 1 else ungrouped}
-        return tuple(names.get(axis) if batch_group_count == 1 else None for axis in range(_rank(eqn.outvars[0])))
+    def labels(axes: Sequence[int], *names: int | None) -> Labels:
+        named = dict(zip(axes, names)) if batch_group_count == 1 else {}
+        return tuple(named.get(axis) for axis in range(len(axes)))
 
     image, kernel, result = dimension_numbers
-    return [labels(*image[:2]), labels(None, kernel[0], _FEATURES)], [labels(result[0], result[1], _FEATURES)]
+    if feature_group_count > 1:
+        return [labels(image, 0, FEATURE_GROUPS), labels(kernel, FEATURE_GROUPS)], [labels(result, 0, FEATURE_GROUPS)]
+    operands = [labels(image, 0, _SUMMED_FEATURES), labels(kernel, _FEATURES, _SUMMED_FEATURES)]
+    return operands, [labels(result, 0, _FEATURES)]
 
 
 def _window(eqn: ir.Eqn, window_dimensions: Sequence[int], padding: Any, **_: Any) -> Labelling:

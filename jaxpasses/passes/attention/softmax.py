@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 
 from jaxpasses import ir
-from jaxpasses.analysis import zeros
+from jaxpasses.analysis import vanishing
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.views import Step
 from jaxpasses.passes.attention.masks import Hiding, find_hiding, hiding_case, is_flat
@@ -115,13 +115,13 @@ def _follow_weights(exp: ir.Eqn, axis: int, graph: Graph) -> tuple[dict[int, int
     return labels, weights
 
 
-def _passage(eqn: ir.Eqn, weights: dict[ir.Var, int], graph: Graph) -> zeros.Passage | None:
+def _passage(eqn: ir.Eqn, weights: dict[ir.Var, int], graph: Graph) -> vanishing.Passage | None:
     """How the zeros pass, if hidden positions add nothing to the result of `eqn` or are zero in it."""
     if len(eqn.outvars) != 1 or ir.bodies(eqn):
         return None
     operands = [(weights[atom],) if isinstance(atom, ir.Var) and atom in weights else None for atom in eqn.invars]
     # The windowed code tests each divisor, which it can do for one that all positions share.
-    passage = zeros.pass_through(eqn, operands, graph, trusts_divisors=True)
+    passage = vanishing.pass_through(eqn, operands, graph, trusts_divisors=True)
     if passage is None or (eqn.primitive.name == "div" and not is_flat(eqn.invars[1], passage.labels[0], graph)):
         return None
     # A product that keeps the positions belongs to a backward pass.

@@ -53,7 +53,7 @@ def _predicate_and_cases(eqn: ir.Eqn, graph: Graph) -> tuple[ir.Atom, _Cases] | 
         which, *cases = eqn.invars
         return (which, [(case,) for case in cases]) if len(cases) > 1 else None
     for zero in graph.zero_where(result):
-        if zero.origin is eqn:
+        if zero.origin is eqn and graph.range(zero.operand).is_flag:
             value = eqn.invars[1] if zero.operand is eqn.invars[0] else eqn.invars[0]
             if (ir.shape(value), ir.dtype(value)) == (ir.shape(result), ir.dtype(result)):
                 return zero.operand, [(), (value,)]

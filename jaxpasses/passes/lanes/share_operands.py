@@ -28,6 +28,7 @@ from jaxpasses.analysis.parts import Window
 from jaxpasses.passes.lanes.copies import Copies, has_plain_arrays
 from jaxpasses.passes.lanes.grouped_heads import unmerge_repeats
 from jaxpasses.passes.lanes.shared_in_loops import SharedAxes, share_in_bodies
+from jaxpasses.passes.lanes.summed_lanes import sum_within_products
 from jaxpasses.rewriting import Note, Pass, Rewrite, Rule, Site
 from jaxpasses.targets import Target, lanes
 
@@ -41,7 +42,8 @@ class ShareOperands(Pass):
     def _rules(self, target: Target) -> Sequence[Rule]:
         # What is done once is broadcast, and may be shared in its turn.
         share = Rule(lanes.WORTH_DOING_ONCE | _NESTING | {"gather"}, _share, repeats=True, avoids=[ATTENTION_WINDOW])
-        return [Rule({"stop_gradient"}, _remove_guards), share]
+        sum_within = Rule.for_each({"reduce_sum"}, sum_within_products, repeats=True)
+        return [Rule({"stop_gradient"}, _remove_guards), share, sum_within]
 
 
 @dataclasses.dataclass(frozen=True)

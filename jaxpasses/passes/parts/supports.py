@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxpasses import ir
-from jaxpasses.analysis import zeros
 from jaxpasses.analysis.axes import contract
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.spans import WHOLE, Part, Span, hull
+from jaxpasses.analysis.vanishing import vanishing_results
 from jaxpasses.passes.parts import cuts, origins, shifts, taking
 from jaxpasses.passes.parts.cuts import Cut
 from jaxpasses.passes.parts.readers import in_bounds
@@ -99,7 +99,7 @@ def _vanishing_outside(eqn: ir.Eqn, supports: Supports, graph: Graph) -> tuple[c
     candidates = sorted(filter(None, labelled), key=lambda part: part.share)
     for part in filter(None, [*candidates, hull(candidates)] if candidates else []):
         is_zero = [own.within(part) is not None or graph.constant(x) == 0 for own, x in zip(labelled, eqn.invars)]
-        if any(vanishing := zeros.vanishing_results(eqn, is_zero, graph)):
+        if any(vanishing := vanishing_results(eqn, is_zero, graph)):
             return part.by_axis, vanishing
     return {}, [False] * len(eqn.outvars)
 

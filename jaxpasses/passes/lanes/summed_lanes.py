@@ -1,0 +1,157 @@
+"""Sum over the lanes inside a product, and not after it. A part of `ShareOperands`.
+
+    where(p, outer(a, b), 0).sum(lanes)   ->   where(p, a, 0).T @ where(p, b, 0)
+
+The gradient of weights that `vmap` has copied is built like this: one whole gradient for each lane.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxpasses import ir
+from jaxpasses.analysis.axes import contract
+from jaxpasses.analysis.graph import Graph
+from jaxpasses.analysis.views import Step, View
+from jaxpasses.passes.lanes.copies import has_plain_arrays
+from jaxpasses.rewriting import Proposal, Rewrite, Site
+from jaxpasses.targets import lanes
+
+_LINEAR = frozenset("add add_any concatenate copy neg reshape rev slice squeeze sub transpose".split())
+_DEEPEST = 32
+
+# Gives a sum over the lanes, whose axis stays with size 1. The flags say which lanes count, or are None for all.
+_Sum = Callable[[ir.Values, Any], Any]
+
+
+def sum_within_products(total: ir.Eqn, site: Site) -> Proposal:
+    (terms,), graph = total.invars, site.graph
+    if not ir.has_dtype(terms, jnp.inexact) or not has_plain_arrays(total):
+        return None
+    for axis in total.params["axes"]:
+        search = _Search(graph, ir.shape(terms)[axis])
+        summed = search.sum(terms, axis, 0) if search.count > 1 else None
+        if summed and search.products:
+            return Rewrite.replaying(
+                lambda values: ir.bind(total, [summed(values, None)]),  # noqa: B023
+                search.reads,
+                f"sums {search.count} lanes inside {search.products[0].primitive.name}, and stores no result for each",
+                price=functools.partial(lanes.summing_within, search.products),
+            )
+    return None
+
+
+@dataclasses.dataclass
+class _Search:
+    """Walks back from a sum through linear work that nothing else reads."""
+
+    graph: Graph
+    count: int
+    reads: list[ir.Atom] = dataclasses.field(default_factory=list)
+    products: list[ir.Eqn] = dataclasses.field(default_factory=list)
+
+    def sum(self, atom: ir.Atom, axis: int, depth: int) -> _Sum:
+        graph, eqn = self.graph, self.graph.producer(atom)
+        is_private = isinstance(atom, ir.Var) and len(graph.users(atom)) == 1 and atom not in graph.order.results
+        if eqn and is_private and depth < _DEEPEST and len(eqn.outvars) == 1 and has_plain_arrays(eqn):
+            if found := self._through(eqn, axis, depth + 1):
+                return found
+        self.reads.append(atom)
+
+        def as_written(values: ir.Values, flags: Any) -> Any:
+            blocks = _kept(_split(values.read(atom), axis, self.count), axis, flags)
+            return lax.reduce_sum(blocks, [axis])
+
+        return as_written
+
+    def _through(self, eqn: ir.Eqn, axis: int, depth: int) -> _Sum | None:
+        name, signature = eqn.primitive.name, self.graph.axes[eqn]
+        label = signature.results[0][axis]
+        if label is None or signature.blocks[label] % self.count:
+            return None
+        axes = [labels.index(label) if label in labels else -1 for labels in signature.operands]
+        if name == "select_n":
+            return self._selected(eqn, axis, depth)
+        if -1 in axes:
+            return None
+        if name in _LINEAR:
+            sums = [self.sum(atom, own, depth) for atom, own in zip(eqn.invars, axes)]
+            scales = {label: Fraction(1, self.count)}
+            return lambda *args: self.graph.axes.resize(eqn, [one(*args) for one in sums], scales)[0]
+        is_whole = signature.blocks[label] == self.count
+        if not is_whole or not lanes.makes_more_than_it_reads(eqn) or name not in _PRODUCTS:
+            return None
+        if name == "scatter-add" and (self.graph.constant(eqn.invars[0]) != 0 or axis not in ir.Indexing.of(eqn).batched):
+            return None
+        self.reads += eqn.invars[name == "scatter-add" :]
+        self.products.append(eqn)
+        return functools.partial(_PRODUCTS[name], eqn, axes, self.graph)
+
+    def _selected(self, select: ir.Eqn, axis: int, depth: int) -> _Sum | None:
+        which, *cases = select.invars
+        view, is_zero = self.graph.view(which, Step.SPREAD), [self.graph.constant(case) == 0 for case in cases]
+        if len(cases) != 2 or not any(is_zero) or not ir.has_dtype(which, jnp.bool_):
+            return None
+        if view.axes != (axis,) or view.shape != (self.count,):
+            return None
+        case = int(is_zero[0])
+        inner = self.sum(cases[case], axis, depth)
+        self.reads.append(view.source)
+        return lambda values, flags: inner(values, _taking(view, case, values) & (True if flags is None else flags))
+
+
+def _taking(view: View, case: int, values: ir.Values) -> Any:
+    return (jnp.ravel(values.read(view.source)) != 0) == (bool(case) != view.negated)
+
+
+def _split(value: Any, axis: int, count: int) -> Any:
+    return value.reshape(*value.shape[:axis], count, -1, *value.shape[axis + 1 :])
+
+
+def _kept(value: Any, axis: int, flags: Any) -> Any:
+    """Both factors are zeroed, so that a NaN in a lane that does not count stays out, as it did."""
+    if flags is None:
+        return value
+    each = jnp.repeat(flags, value.shape[axis] // len(flags))
+    return jnp.where(lax.broadcast_in_dim(each, value.shape, [axis]), value, jnp.zeros_like(value))
+
+
+def _dot(eqn: ir.Eqn, axes: Sequence[int], graph: Graph, values: ir.Values, flags: Any) -> Any:
+    signature = graph.axes[eqn]
+    label, (result,) = signature.operands[0][axes[0]], signature.results
+    operands = [_kept(values.read(atom), axis, flags) for atom, axis in zip(eqn.invars, axes)]
+    product = contract(eqn, operands, signature.operands, [name for name in result if name != label])
+    return lax.expand_dims(product, [result.index(label)])
+
+
+def _convolution(eqn: ir.Eqn, axes: Sequence[int], graph: Graph, values: ir.Values, flags: Any) -> Any:
+    """Each lane is a group of features. Without groups, the features of all lanes are summed."""
+    image, kernel = (_kept(values.read(atom), axis, flags) for atom, axis in zip(eqn.invars, axes))
+    made, summed = eqn.params["dimension_numbers"].rhs_spec[:2]
+    apart = jnp.moveaxis(_split(kernel, made, eqn.params["feature_group_count"]), made, summed)
+    return ir.bind(eqn, [image, lax.collapse(apart, summed, summed + 2)], feature_group_count=1)[0]
+
+
+def _scatter(eqn: ir.Eqn, axes: Sequence[int], graph: Graph, values: ir.Values, flags: Any) -> Any:
+    old, (table, indices, updates) = ir.Indexing.of(eqn), eqn.invars
+    pairs = [(own, partner) for own, partner in zip(old.batched, old.partners) if own != axes[0]]
+    new = dataclasses.replace(
+        old,
+        dropped=tuple(sorted([*old.dropped, axes[0]])),
+        batched=tuple(own for own, _ in pairs),
+        partners=tuple(partner for _, partner in pairs),
+    )
+    zeros = lax.slice_in_dim(ir.full_like(table, 0), 0, 1, axis=axes[0])
+    operands = [zeros, values.read(indices), _kept(values.read(updates), axes[2], flags)]
+    changed = {"dimension_numbers": new.for_scatter(), "unique_indices": False, "indices_are_sorted": False}
+    return ir.bind(eqn, operands, **changed)[0]
+
+
+_PRODUCTS = {"dot_general": _dot, "conv_general_dilated": _convolution, "scatter-add": _scatter}

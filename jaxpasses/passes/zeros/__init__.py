@@ -1,0 +1,1 @@
+"""Passes for work whose result is multiplied by zero."""

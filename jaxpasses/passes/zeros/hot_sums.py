@@ -1,0 +1,128 @@
+"""A sum or a product over a one-hot mask reads or writes one row for each id. A part of `IndexOneHots`.
+
+    one_hot(ids) @ table       ->   table[ids]
+    one_hot(ids).T @ updates   ->   zeros.at[ids].add(updates)
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxpasses import ir
+from jaxpasses.analysis.axes import Signature, contract
+from jaxpasses.analysis.parts import Rows
+from jaxpasses.analysis.restriction import Restriction
+from jaxpasses.passes.zeros.hot_rows import HotRows, write
+from jaxpasses.rewriting import Hazard, Proposal, Rewrite, Site
+from jaxpasses.targets import one_hots
+
+_ROW = "row"
+
+
+def index_sum(eqn: ir.Eqn, site: Site) -> Proposal:
+    graph, (result,) = site.graph, eqn.outvars
+    if "eq" not in ir.nodes_by_primitive(graph.jaxpr.jaxpr) or not ir.has_dtype(result, jnp.number):
+        return None
+    if not all(ir.is_unsharded(atom) and ir.has_static_shape(atom) and ir.size(atom) for atom in (*eqn.invars, result)):
+        return None
+    for side, zeros in enumerate(graph.zeros.of_operands(eqn, graph)):
+        if (hot := HotRows.masking(zeros, graph)) is None:
+            continue
+        is_flags = any(zero.origin is eqn and zero.key == hot.mask for zero in zeros)
+        found = _HotSum(eqn, graph.axes[eqn], side, hot, None if is_flags else hot.part_of(eqn.invars[side], graph))
+        if set(found.labels).issubset(found.signature.results[0]):
+            continue
+        reads = [hot.found.ids, *eqn.invars[:side], *eqn.invars[side + 1 :], *(found.part.inputs() if found.part else ())]
+        what = "a scatter-add" if found.scatters else "a gather"
+        return Rewrite.replaying(
+            found.build,
+            reads,
+            f"this {eqn.primitive.name} over a one-hot axis of {hot.width} became {what}",
+            price=functools.partial(one_hots.indexing, eqn, found.moved_shapes(), hot.count, found.scatters, graph),
+            hazards=Hazard.INDEXES | (Hazard.DROPS_NAN if ir.has_dtype(result, jnp.inexact) else Hazard.NONE),
+        )
+    return None
+
+
+@dataclasses.dataclass(frozen=True)
+class _HotSum:
+    """`part` computes the masked operand on the rows. It is None if that operand is the mask itself."""
+
+    eqn: ir.Eqn
+    signature: Signature
+    side: int
+    hot: HotRows
+    part: Restriction | None
+
+    @property
+    def labels(self) -> list[Any]:
+        """Those of the mask's axes."""
+        return [self.signature.operands[self.side][axis] for axis in self.hot.axes]
+
+    @property
+    def scatters(self) -> bool:
+        return self.labels[self.hot.hot] in self.signature.results[0]
+
+    def moved_shapes(self) -> list[one_hots.Row]:
+        """What one row holds of each value that has an axis of the mask."""
+        values = zip([*self.eqn.invars, *self.eqn.outvars], [*self.signature.operands, *self.signature.results])
+        return [one_hots.Row(atom, [name in self.labels for name in names]) for atom, names in values]
+
+    def build(self, values: ir.Values) -> list[Any]:
+        rows, is_real = self.hot.indices(values)
+        terms, names = self._terms(values, rows)
+        result, (var,) = list(self.signature.results[0]), self.eqn.outvars
+        # A product sums narrow floats as float32.
+        is_narrow = ir.has_dtype(var, jnp.floating) and ir.dtype(var).itemsize < 4
+        dtype = jnp.float32 if is_narrow else ir.dtype(var)
+        summed = [axis for axis, name in enumerate(names) if name != _ROW and name not in result]
+        terms, rest = lax.reduce_sum(terms.astype(dtype), summed), [name for name in result if name not in self.labels]
+        kept = [name for name in names if name == _ROW or name in result]
+        terms = _arranged(terms, kept, [_ROW, *rest], {_ROW: self.hot.count, **dict(zip(result, ir.shape(var)))})
+        written = [i for i, name in enumerate(self.labels) if name in result]
+        if self.scatters:
+            # Rows are written whole, and XLA cancels the transpose that often follows.
+            order = [*(self.labels[i] for i in written), *rest]
+            zeros = lax.transpose(ir.full_like(var, 0).astype(dtype), [result.index(name) for name in order])
+            indices = [rows.indices[i] for i in written]
+            total = write(ir.with_weak_type(zeros, False), range(len(written)), indices, terms, is_real, adds=True)
+        else:
+            terms = jnp.where(lax.broadcast_in_dim(is_real, terms.shape, [0]), terms, jnp.zeros_like(terms))
+            terms = terms.reshape(*self.hot.shape, *terms.shape[1:])
+            order = [*(self.labels[i] for i in written), *rest]
+            total = lax.reduce_sum(terms, [i for i in range(len(self.labels)) if i not in written])
+        return [lax.transpose(total, [order.index(name) for name in result]).astype(ir.dtype(var))]
+
+    def _terms(self, values: ir.Values, rows: Rows) -> tuple[Any, list[Hashable]]:
+        """What each row adds to the result, and its labels."""
+        eqn, own = self.eqn, self.signature.operands[self.side]
+        own_names: list[Hashable] = [_ROW, *(name for name in own if name not in self.labels)]
+        if self.part:
+            (factor,) = self.part.on_rows(values, rows)
+        else:
+            atom = eqn.invars[self.side]
+            sizes = [size for name, size in zip(own, ir.shape(atom)) if name not in self.labels]
+            factor = jnp.ones([rows.size, *sizes], ir.dtype(atom))
+        if eqn.primitive.name == "reduce_sum":
+            return factor, own_names
+        other, other_labels = values.read(eqn.invars[1 - self.side]), self.signature.operands[1 - self.side]
+        axes = tuple(other_labels.index(name) if name in other_labels else None for name in self.labels)
+        other = rows.take(jnp.asarray(other), axes, self.hot.mask.shape)
+        other = lax.squeeze(other, [axis + 1 for axis in axes if axis is not None])
+        other_names: list[Hashable] = [_ROW, *(name for name in other_labels if name not in self.labels)]
+        if self.part is None:
+            return other, other_names
+        names = [_ROW, *(name for name in self.signature.results[0] if name not in self.labels)]
+        return contract(eqn, [ir.varying_like(factor, eqn.invars), other], [own_names, other_names], names), names
+
+
+def _arranged(value: Any, names: Sequence[Hashable], wanted: Sequence[Hashable], sizes: dict[Any, int]) -> Any:
+    present = [name for name in wanted if name in names]
+    value = lax.transpose(value, [names.index(name) for name in present])
+    return lax.broadcast_in_dim(value, [sizes[name] for name in wanted], [wanted.index(name) for name in present])

@@ -1,0 +1,219 @@
+"""Which equations run on the flagged rows of a grid, and in how many stages."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import jax.numpy as jnp
+
+from jaxpasses import ir
+from jaxpasses.analysis.graph import Graph
+from jaxpasses.analysis.maskings import Masking, Tie, Ties
+from jaxpasses.analysis.masks import Mask
+from jaxpasses.passes.zeros import cuts
+from jaxpasses.passes.zeros.cuts import Cut, Part
+from jaxpasses.passes.zeros.grids import Grid
+from jaxpasses.passes.zeros.needs import Needs, Rest
+
+# Work on values with so few elements for each flag, such as the gates themselves, is left whole where it can be.
+_FEW_ELEMENTS = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    """One loop over the flagged rows.
+
+    Attributes:
+        nodes: What runs in it, in source order. Some ran in an earlier stage too, since only results are stored.
+        steps: Their cuts, and those of the broadcasts that they read.
+        outputs: Its results, each of which is zero wherever no flagged row reaches it.
+        taken: What it reads of values that are whole.
+    """
+
+    level: int
+    nodes: Sequence[int]
+    steps: Sequence[Cut]
+    outputs: Sequence[tuple[ir.Var, Ties]]
+    taken: Sequence[tuple[ir.Var, Ties]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The cuts of one grid.
+
+    Attributes:
+        exceptions: The values that widen its mask at run time.
+    """
+
+    graph: Graph
+    grid: Grid
+    cuts: dict[int, Cut]
+    exceptions: Sequence[tuple[ir.Var, Ties]]
+
+    @property
+    def flag_sources(self) -> list[ir.Var]:
+        return [self.grid.mask.source, *(var for var, _ in self.exceptions)]
+
+    def is_made(self, part: Part) -> bool:
+        """Whether a cut gives this part, so that it need not be taken from the whole value."""
+        node = self.graph.order.node_of.get(part[0]) if isinstance(part[0], ir.Var) else None
+        if node not in self.cuts or self.cuts[node].is_sum(self.grid):
+            return False
+        return part in zip(self.graph.eqns[node].outvars, self.cuts[node].results)
+
+    def is_stored(self, var: ir.Var) -> bool:
+        """Whether something reads a cut's result whole."""
+        order = self.graph.order
+        if var in order.results or not self.cuts.keys() >= set(order.readers[var]):
+            return True
+        parts = (part for node in order.readers[var] for part in self.cuts[node].operands if part[0] is var)
+        return not all(map(self.is_made, parts))
+
+    @functools.cached_property
+    def between(self) -> set[int]:
+        return self.graph.order.between(self.cuts)
+
+    @functools.cached_property
+    def levels(self) -> dict[int, int]:
+        """For the cuts and what lies between them, how many stages must have ended first."""
+        order, levels = self.graph.order, dict[int, int]()
+        for node in sorted(self.between.union(self.cuts)):
+            parts = self.cuts[node].operands if node in self.cuts else []
+            beside = set(order.producers(part[0] for part in parts if self.is_made(part)))
+            beside.difference_update(order.producers(part[0] for part in parts if not self.is_made(part)))
+            levels[node] = 0
+            for other in levels.keys() & order.before[node]:
+                must_end = other in self.cuts and other not in beside
+                levels[node] = max(levels[node], levels[other] + must_end)
+        return levels
+
+    @functools.cached_property
+    def stages(self) -> list[Stage]:
+        outputs: dict[int, list[tuple[ir.Var, Ties]]] = collections.defaultdict(list)
+        for node, cut in sorted(self.cuts.items()):
+            stored = [(var, ties) for var, ties in zip(cut.eqn.outvars, cut.results) if self.is_stored(var)]
+            outputs[self.levels[node]] += stored
+        stages, earlier = [], set[ir.Atom]()
+        for level, own in sorted(outputs.items()):
+            if own:
+                stages.append(self._stage(level, own, earlier))
+                earlier.update(var for var, _ in own)
+        return stages
+
+    def _stage(self, level: int, outputs: Sequence[tuple[ir.Var, Ties]], earlier: set[ir.Atom]) -> Stage:
+        order = self.graph.order
+        nodes = {order.node_of[var] for var, _ in outputs}
+        pending, seen = [part for node in sorted(nodes) for part in self.cuts[node].operands], set()
+        broadcasts, taken = [], []
+        while pending:
+            atom, ties = part = pending.pop()
+            if not isinstance(atom, ir.Var) or part in seen:
+                continue
+            seen.add(part)
+            if self.is_made(part) and atom not in earlier:
+                nodes.add(order.node_of[atom])
+                pending += self.cuts[order.node_of[atom]].operands
+            elif again := self._broadcast_again(atom, ties):
+                broadcasts.append(again)
+                pending += again.operands
+            else:
+                taken.append((atom, ties))
+        steps = sorted([*(self.cuts[node] for node in nodes), *broadcasts], key=lambda cut: order.node(cut.eqn))
+        return Stage(level, sorted(nodes), steps, outputs, taken)
+
+    def _broadcast_again(self, var: ir.Var, ties: Ties) -> Cut | None:
+        """A loop would have all of a broadcast stored before it begins."""
+        eqn = self.graph.producer(var)
+        if eqn is None or eqn.primitive.name != "broadcast_in_dim" or self.graph.order.node(eqn) in self.cuts:
+            return None
+        return cuts.cut(eqn, 1, ties, self.grid, self.graph)
+
+
+class Planner:
+    """Finds the work that the masks of one body make needless in part."""
+
+    def __init__(self, graph: Graph, left_alone: set[int]) -> None:
+        self._graph, self._needs = graph, Needs(graph)
+        self._reached: dict[Mask, list[int]] = collections.defaultdict(list)
+        self.grids: dict[Grid, list[int]] = collections.defaultdict(list)
+        for node, eqn in enumerate(graph.eqns):
+            if graph.order.pure[node] and node not in left_alone:
+                found = [masking for _, masking in self._zeros(eqn)]
+                found += [need.masking for var in eqn.outvars for need in self._needs[var].values()]
+                for mask in dict.fromkeys(masking.mask for masking in found):
+                    self._reached[mask].append(node)
+                for grid in dict.fromkeys(map(Grid.of, found)):
+                    self.grids[grid].append(node)
+
+    def groupings(self, grid: Grid, seconds: Callable[[ir.Eqn], float]) -> list[Grid]:
+        """The grid as rows only, and with each axis as its groups that the slowest equation tells apart."""
+        eqn = max((self._graph.eqns[node] for node in self.grids[grid]), key=seconds)
+        found = [masking for _, masking in self._zeros(eqn)]
+        found += [need.masking for var in eqn.outvars for need in self._needs[var].values()]
+        ties = next(masking.ties for masking in found if Grid.of(masking) == grid)
+        return [grid, *(dataclasses.replace(grid, group=Tie(tie.stride, tie.size)) for tie in ties if tie)]
+
+    def plan(self, grid: Grid, claimed: set[int]) -> Plan:
+        found: dict[int, Cut] = {}
+        reasons: dict[int, list[Masking]] = {}
+        for node in reversed(self._reached[grid.mask]):
+            if node not in claimed and (proved := self._by_zeros(node, grid) or self._by_needs(node, grid, found)):
+                found[node], reasons[node] = proved
+        self._leave_small_work(found, grid)
+        exceptions = [pair for node in found for masking in reasons[node] for pair in masking.exceptions]
+        return Plan(self._graph, grid, found, list(dict.fromkeys(exceptions)))
+
+    def _zeros(self, eqn: ir.Eqn) -> Iterator[tuple[int, Masking]]:
+        """The maskings outside which an equation gives zeros or adds nothing, each with its value's place."""
+        if len(eqn.outvars) == 1 or ir.bodies(eqn) or eqn.primitive.name in ("split", "unstack"):
+            for zero in self._graph.zero_where(eqn.outvars[0]) if eqn.outvars else ():
+                yield from [(len(eqn.invars), zero.masking)] if zero.masking else []
+        if eqn.primitive.name in cuts.SUMS:
+            for position, zeros in enumerate(self._graph.zeros.of_operands(eqn, self._graph)):
+                yield from ((position, zero.masking) for zero in zeros if zero.masking)
+
+    def _by_zeros(self, node: int, grid: Grid) -> tuple[Cut, list[Masking]] | None:
+        eqn = self._graph.eqns[node]
+        for place, masking in self._zeros(eqn):
+            ties = grid.covered_by(masking)
+            if ties is None or (cut := cuts.cut(eqn, place, ties, grid, self._graph)) is None:
+                continue
+            others = [self._zero_at(var, own, grid) for var, own in zip(eqn.outvars[1:], cut.results[1:])]
+            if all(others):
+                return cut, [masking, *filter(None, others)]
+        return None
+
+    def _zero_at(self, var: ir.Var, ties: Ties, grid: Grid) -> Masking | None:
+        maskings = (zero.masking for zero in self._graph.zero_where(var) if zero.masking)
+        return next((masking for masking in maskings if grid.covered_by(masking) == ties), None)
+
+    def _by_needs(self, node: int, grid: Grid, later: dict[int, Cut]) -> tuple[Cut, list[Masking]] | None:
+        eqn, order = self._graph.eqns[node], self._graph.order
+        read = [(i, var) for i, var in enumerate(eqn.outvars) if order.is_read(var)]
+        needs = [self._needs[var].get(grid.mask) for _, var in read]
+        ties = grid.covered_by(needs[0].masking) if read and all(needs) and needs[0] else None
+        if ties is None or (cut := cuts.cut(eqn, len(eqn.invars) + read[0][0], ties, grid, self._graph)) is None:
+            return None
+        maskings = [need.masking for need in needs if need]
+        for (i, var), masking in zip(read, maskings):
+            if grid.covered_by(masking) != cut.results[i]:
+                return None
+            for reader in order.readers[var]:
+                parts = [part for part in later[reader].operands if part[0] is var] if reader in later else []
+                if parts and all(own == cut.results[i] for _, own in parts):
+                    continue
+                is_number = ir.has_dtype(var, jnp.number, jnp.bool_)
+                if not is_number or self._needs.by_reader(var, reader)[grid.mask].rest == Rest.UNCHANGED:
+                    return None
+        return cut, maskings
+
+    def _leave_small_work(self, found: dict[int, Cut], grid: Grid) -> None:
+        order = self._graph.order
+        for node in sorted(found):
+            eqn = order.eqns[node]
+            is_small = all(ir.size(atom) <= _FEW_ELEMENTS * grid.mask.size for atom in (*eqn.invars, *eqn.outvars))
+            if is_small and not ir.bodies(eqn) and found.keys().isdisjoint(order.before[node]):
+                del found[node]

@@ -66,6 +66,12 @@ class Rows:
         indices = jnp.stack(self.indices, 1)
         return lax.scatter(whole, indices, rows, indexing.for_scatter(), mode="promise_in_bounds")
 
+    def put_real(self, whole: Any, axes: Sequence[int], rows: Any, is_real: Any, *, adds: bool) -> Any:
+        """Write or add only those of `rows` that are marked."""
+        indexing = ir.Indexing(window=tuple(range(1, rows.ndim)), dropped=tuple(sorted(axes)), indexed=tuple(axes))
+        indices = jnp.where(is_real[:, None], jnp.stack(self.indices, 1), -1)
+        return (lax.scatter_add if adds else lax.scatter)(whole, indices, rows, indexing.for_scatter(), mode="drop")
+
 
 def corner(value: Any, shape: Sequence[int]) -> Any:
     """The first positions along every axis. It stands for any part of a value that repeats itself."""

@@ -72,7 +72,7 @@ def arithmetic(eqn: ir.Eqn, target: Target) -> float:
     if name in families.SCATTERS:
         return target.element * (INDEX * ir.size(eqn.invars[1]) + 4 * ir.size(eqn.invars[2]))
     if name in ("dot_general", "conv_general_dilated"):
-        return 2 * _flop(operand, target) * produced * _depth(eqn)
+        return 2 * _flop(operand, target) * produced * depth(eqn)
     if name in families.FACTORIZATIONS:
         return _FLOPS_OF_A_FACTORIZATION * target.flop * ir.size(operand) * ir.count(ir.shape(operand)[-1:])
     if name == "sort":
@@ -119,7 +119,7 @@ def is_never_in_place(buffer: ir.Atom, target: Target) -> bool:
     return target.platform == "cpu" and ir.has_dtype(buffer, jnp.bfloat16)
 
 
-def _depth(product: ir.Eqn) -> float:
+def depth(product: ir.Eqn) -> float:
     """How many terms each result sums."""
     left, right = product.invars
     if product.primitive.name == "dot_general":

@@ -10,12 +10,11 @@ from typing import NamedTuple
 from jaxpasses import ir
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.maskings import Ties
-from jaxpasses.analysis.vanishing import PRODUCTS
 from jaxpasses.targets import kernels, lanes
 from jaxpasses.targets.target import Target
 
 # A mask that nothing bounds is taken to flag this share of its rows.
-USUAL_SHARE = 1 / 6
+_USUAL_SHARE = 1 / 6
 # Work under a branch is compiled twice, and must be this share of the program's time. Other work is only wrapped.
 LEAST_SHARE_UNDER_A_BRANCH, LEAST_SHARE = 0.05, 0.001
 # Estimates are rough, and work that runs whole keeps more cores busy than a chunk does.
@@ -26,6 +25,8 @@ _LEAST_WORK, _TO_INDEX = 1000, 40
 # With more for each row than this many times the whole work's, moving the data takes longer than using it.
 _MOST_SLOWDOWN = 4
 _VECTOR = 8
+_MATRIX_PRODUCTS = frozenset({"conv_general_dilated", "dot_general"})
+_LEAST_DEPTH_TO_KEEP = 64
 
 
 class Moved(NamedTuple):
@@ -34,6 +35,12 @@ class Moved(NamedTuple):
     var: ir.Var
     ties: Ties
     has_rows: bool
+
+
+class Work(NamedTuple):
+    eqns: Sequence[ir.Eqn]
+    taken: Sequence[Moved]
+    outputs: Sequence[Moved]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,9 +66,11 @@ class RowCosts:
 
     def best_chunk(self, flagged: float, groups: int, rows: int) -> int:
         """Large chunks read shared operands less often, and small ones waste fewer rows."""
-        chunk = math.sqrt(2 * max(flagged / groups, 1) * self.per_chunk / self.per_row) if self.per_row else rows
-        chunk = min(chunk, max(1.5 * flagged / groups, 1))
-        return min(_VECTOR * round(chunk / _VECTOR) if chunk > _VECTOR else math.ceil(chunk), rows)
+        each = max(flagged / groups, 1)
+        balanced = math.sqrt(2 * each * self.per_chunk / self.per_row) if self.per_row else each
+        # Groups that are filled at random hold a little more or less, which should not take one more chunk.
+        chunk = (each + 2 * math.sqrt(each - 1)) / max(round(each / max(balanced, 1)), 1)
+        return min(_VECTOR * math.ceil(chunk / _VECTOR) if chunk > _VECTOR else math.ceil(chunk), rows)
 
     def most_chunks(self, whole: float, groups: int, chunk: int) -> int:
         """How many chunks still beat the work that takes `whole`."""
@@ -75,12 +84,23 @@ def is_worth_planning(seconds: float, flags: int, target: Target) -> bool:
     return seconds >= _LEAST_WORK * target.element * flags and seconds > lanes.listing(flags, target)
 
 
-def stage_costs(
-    eqns: Sequence[ir.Eqn], taken: Sequence[Moved], outputs: Sequence[Moved], shape: tuple[int, int], graph: Graph, target: Target
-) -> RowCosts:
-    """For a grid of `shape`, which is its groups and its rows."""
-    (groups, rows), timing = shape, target.timing(graph.jaxpr)
-    products = [eqn for eqn in eqns if eqn.primitive.name in PRODUCTS and eqn.primitive.name != "mul"]
+def is_worth_keeping(eqn: ir.Eqn) -> bool:
+    """Whether storing a result for the backward pass is faster than computing it again."""
+    return eqn.primitive.name in _MATRIX_PRODUCTS and kernels.depth(eqn) >= _LEAST_DEPTH_TO_KEEP
+
+
+def keeping(products: Sequence[ir.Var], size: int, target: Target) -> RowCosts:
+    return RowCosts(per_row=(target.storing(products) + target.traffic(products)) / size)
+
+
+def expected_flags(most: float, size: int) -> float:
+    """Flags that ids choose are taken to be as many as they can be, and others to be few."""
+    return most if 2 * most <= size else _USUAL_SHARE * size
+
+
+def stage_costs(stage: Work, groups: int, rows: int, graph: Graph, target: Target) -> RowCosts:
+    (eqns, taken, outputs), timing = stage, target.timing(graph.jaxpr)
+    products = [eqn for eqn in eqns if eqn.primitive.name in _MATRIX_PRODUCTS]
     starts = target.starts_only.timing(graph.jaxpr).total(eqns)
     # A product's time for reading its matrix falls on each chunk, and not on each row.
     work = timing.in_full(eqns) - timing.in_full(products) + sum(kernels.arithmetic(eqn, target) for eqn in products)

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jaxpasses import ir
 from jaxpasses.analysis import masks
 from jaxpasses.analysis.graph import Graph
-from jaxpasses.passes.zeros.hot_rows import HotRows, write
+from jaxpasses.passes.zeros.hot_rows import HotRows
 from jaxpasses.rewriting import Hazard, Proposal, Rewrite, Site
 from jaxpasses.rewriting.wording import plural
 from jaxpasses.targets import one_hots
@@ -44,7 +44,7 @@ def write_blend(eqn: ir.Eqn, site: Site) -> Proposal:
 
     def build(values: ir.Values) -> Any:
         rows, is_real = hot.indices(values)
-        return write(values[old], hot.axes, rows.indices, part.on_rows(values, rows)[0], is_real, adds=blend.adds)
+        return rows.put_real(values[old], hot.axes, part.on_rows(values, rows)[0], is_real, adds=blend.adds)
 
     drops_nan = eqn.primitive.name != "select_n" and ir.has_dtype(result, jnp.inexact)
     return Rewrite.replaying(

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,39 +15,71 @@ from jax import lax
 from jaxpasses import ir
 from jaxpasses.analysis.marks import FLAGGED_ROWS
 from jaxpasses.analysis.maskings import Ties
-from jaxpasses.analysis.parts import list_flagged
+from jaxpasses.analysis.parts import Rows, list_flagged
 from jaxpasses.passes.zeros import cuts
 from jaxpasses.passes.zeros.grids import position
 from jaxpasses.passes.zeros.planning import Plan, Stage
 
 
+class _State(NamedTuple):
+    outputs: list[Any]
+    kept: list[Any]
+    chunks: Any  # how many have run
+
+
 @dataclasses.dataclass(frozen=True)
 class Chunks:
-    """A stage with `size` rows at a time. The last chunk of a group is filled with rows that count for nothing."""
+    """The stages of a plan with `size` rows at a time. A group's last chunk is filled with rows that count for nothing.
+
+    Attributes:
+        most: A bound on the number of chunks, if the plan keeps products.
+    """
 
     plan: Plan
-    stage: Stage
     size: int
+    most: int
 
-    def run(self, flags: Any, values: ir.Values) -> list[Any]:
-        """The stage's outputs, given a matrix of flags for the groups and their rows."""
-        outputs, groups = [var for var, _ in self.stage.outputs], self.plan.grid.groups
+    @functools.cached_property
+    def stores(self) -> dict[tuple[ir.Var, Ties], ir.Var]:
+        """For each product that is kept, a new variable that holds its chunks."""
+        stores = {}
+        for var, ties in dict.fromkeys(part for stage in self.plan.stages for part in stage.loaded):
+            rows = [self.size] * self.plan.grid.has_rows(ties)
+            shape = [self.most, *rows, *(size for size, tie in zip(ir.shape(var), ties) if not tie)]
+            stores[var, ties] = ir.Var(ir.with_shape(var, shape).update(weak_type=False))
+        return stores
+
+    def reads(self, stage: Stage) -> list[ir.Var]:
+        return [*(var for var, _ in stage.taken), *(self.stores[part] for part in stage.loaded)]
+
+    def gives(self, stage: Stage) -> list[ir.Var]:
+        return [*(var for var, _ in stage.outputs), *(self.stores[part] for part in self.plan.kept_by(stage))]
+
+    def run(self, stage: Stage, flags: Any, values: ir.Values) -> list[Any]:
+        """What a stage gives, from a matrix of flags for the groups and their rows."""
+        outputs = [var for var, _ in stage.outputs]
         with FLAGGED_ROWS.scope():
             buffers = [lax.transpose(_zeros(var), self._order(var)) for var in outputs]
-            if groups > 1:
-                is_used = flags.any(1)
-                used = list_flagged(is_used, groups)
+            kept = [ir.full_like(self.stores[part], 0) for part in self.plan.kept_by(stage)]
+            start = _State(buffers, kept, ir.varying_like(jnp.int32(0), self.plan.flag_sources))
+            end = self._groups(stage, flags, values, start)
+            restored = (lax.transpose(x, np.argsort(self._order(var))) for x, var in zip(end.outputs, outputs))
+            typed = [ir.with_weak_type(x.astype(ir.dtype(v)), ir.aval(v).weak_type) for x, v in zip(restored, outputs)]
+        return [*typed, *end.kept]
 
-                def one_group(i: Any, buffers: list[Any]) -> list[Any]:
-                    return self._group(used[i], flags[used[i]], values, buffers)
+    def _groups(self, stage: Stage, flags: Any, values: ir.Values, start: _State) -> _State:
+        if len(flags) > 1:
+            is_used = flags.any(1)
+            used = list_flagged(is_used, len(flags))
 
-                buffers = lax.fori_loop(jnp.int32(0), is_used.sum(dtype=jnp.int32), one_group, buffers)
-            elif self.size < flags.size:
-                buffers = self._group(0, flags[0], values, buffers)
-            else:  # XLA would move all work out of a loop that has only one chunk to choose from.
-                buffers = lax.cond(flags.any(), lambda: self._group(0, flags[0], values, buffers), buffers.copy)
-            restored = (lax.transpose(x, np.argsort(self._order(var))) for x, var in zip(buffers, outputs))
-            return [x.astype(ir.dtype(var)) for x, var in zip(restored, outputs)]
+            def one_group(i: Any, state: _State) -> _State:
+                return self._group(stage, used[i], flags[used[i]], values, state)
+
+            return lax.fori_loop(jnp.int32(0), is_used.sum(dtype=jnp.int32), one_group, start)
+        if self.size < flags.size:
+            return self._group(stage, 0, flags[0], values, start)
+        # XLA would move all work out of a loop that has only one chunk to choose from.
+        return lax.cond(flags.any(), lambda: self._group(stage, 0, flags[0], values, start), lambda: start)
 
     def _order(self, var: ir.Var) -> Sequence[int]:
         """XLA folds a transpose into a product, but not into a loop. So a result is gathered as its reader wants it."""
@@ -55,70 +88,66 @@ class Chunks:
             var, order = users[0].outvars[0], [order[axis] for axis in users[0].params["permutation"]]
         return order
 
-    def _group(self, group: Any, flags: Any, values: ir.Values, buffers: list[Any]) -> list[Any]:
+    def _group(self, stage: Stage, group: Any, flags: Any, values: ir.Values, start: _State) -> _State:
         grid, size = self.plan.grid, self.size
         first = grid.flat_index(group, jnp.int32(0))
-        shared = {(var, ties): _slice(values[var], ties, first) for var, ties in self.stage.taken if grid.lead(ties) is None}
+        shared = {(var, ties): _slice(values[var], ties, first) for var, ties in stage.taken if not grid.has_rows(ties)}
         count, listed = flags.sum(dtype=jnp.int32), list_flagged(flags, math.ceil(grid.rows / size) * size)
 
-        def one_chunk(i: Any, buffers: list[Any]) -> list[Any]:
+        def one_chunk(i: Any, state: _State) -> _State:
             rows = lax.dynamic_slice_in_dim(listed, i * size, size, allow_negative_indices=False)
             index, is_real = grid.flat_index(group, rows), i * size + lax.iota(jnp.int32, size) < count
-            parts = dict(shared)
-            for var, ties in self.stage.taken:
-                if (var, ties) not in parts:
-                    parts[var, ties] = self._gather(values[var], ties, index).reshape(grid.sizes(var, ties, size))
-            self._compute(parts, is_real)
-            return [
-                self._write(buffer, var, ties, parts[var, ties], first if grid.lead(ties) is None else index, is_real)
-                for buffer, (var, ties) in zip(buffers, self.stage.outputs)
+            parts = {(v, ties): _gather(values[v], ties, index) for v, ties in stage.taken if grid.has_rows(ties)}
+            parts |= shared | {part: values[self.stores[part]][state.chunks] for part in stage.loaded}
+            self._compute(stage, parts, is_real)
+            outputs = [
+                self._write(buffer, output, parts[output], index if grid.has_rows(output[1]) else first, is_real)
+                for buffer, output in zip(state.outputs, stage.outputs)
             ]
+            kept = [
+                lax.dynamic_update_index_in_dim(store, parts[part], state.chunks, 0, allow_negative_indices=False)
+                for store, part in zip(state.kept, self.plan.kept_by(stage))
+            ]
+            return _State(outputs, kept, state.chunks + 1)
 
         if size >= grid.rows:
-            return one_chunk(jnp.int32(0), buffers)
-        return lax.fori_loop(jnp.int32(0), (count + (size - 1)) // size, one_chunk, buffers)
+            return one_chunk(jnp.int32(0), start)
+        return lax.fori_loop(jnp.int32(0), (count + (size - 1)) // size, one_chunk, start)
 
-    def _compute(self, parts: dict[tuple[ir.Var, Ties], Any], is_real: Any) -> None:
+    def _compute(self, stage: Stage, parts: dict[tuple[ir.Var, Ties], Any], is_real: Any) -> None:
         grid = self.plan.grid
-        for cut in self.stage.steps:
+        for cut in stage.steps:
             operands = [parts[x, ties] if isinstance(x, ir.Var) else x.val for x, ties in cut.operands]
             with ir.located_at(cut.eqn):
-                if cut.is_sum(grid) and grid.lead(cut.results[0]) is None:
-                    operands = [_kept(x, grid.lead(ties), is_real) for x, (_, ties) in zip(operands, cut.operands)]
+                if not grid.has_rows(cut.results[0]):
+                    pairs = zip(operands, cut.operands)
+                    operands = [_kept(x, is_real) if grid.has_rows(ties) else x for x, (_, ties) in pairs]
                 results = cuts.apply(cut, operands, grid, self.size, self.plan.graph)
             parts.update(zip(zip(cut.eqn.outvars, cut.results), results))
 
-    def _indexing(self, ties: Ties) -> ir.Indexing:
-        """For slices that have the rows where the part has them, and lack its other tied axes."""
-        tied, lead = tuple(axis for axis, tie in enumerate(ties) if tie), self.plan.grid.lead(ties)
-        kept = [axis for axis, tie in enumerate(ties) if not tie or axis == lead]
-        return ir.Indexing(tuple(i for i, axis in enumerate(kept) if axis != lead), tied, tied)
-
-    def _gather(self, value: Any, ties: Ties, index: Any) -> Any:
-        sizes = [1 if tie else size for size, tie in zip(value.shape, ties)]
-        indices = jnp.stack([position(tie, index) for tie in ties if tie], 1)
-        return lax.gather(value, indices, self._indexing(ties).for_gather(), sizes, mode="promise_in_bounds")
-
-    def _write(self, buffer: Any, var: ir.Var, ties: Ties, part: Any, index: Any, is_real: Any) -> Any:
-        grid, order = self.plan.grid, self._order(var)
-        is_sum = self.plan.cuts[self.plan.graph.order.node_of[var]].is_sum(grid)
-        lead, part = grid.lead(ties), ir.with_weak_type(lax.transpose(part, order).astype(buffer.dtype), False)
+    def _write(self, buffer: Any, output: tuple[ir.Var, Ties], part: Any, index: Any, is_real: Any) -> Any:
+        (var, ties), grid = output, self.plan.grid
+        order, is_sum = self._order(var), self.plan.cuts[self.plan.graph.order.node_of[var]].is_sum(grid)
+        have, want = ([-1] * grid.has_rows(ties) + [a for a in axes if not ties[a]] for axes in (sorted(order), order))
+        part = ir.with_weak_type(lax.transpose(part, list(map(have.index, want))).astype(buffer.dtype), False)
         ties = tuple(ties[axis] for axis in order)
-        if lead is None:
-            total = _slice(buffer, ties, index) + part if is_sum else part
-            return lax.dynamic_update_slice(buffer, total, _starts(ties, index)) if any(ties) else total
-        first = grid.lead(ties)
-        single = [axis for axis, tie in enumerate(ties) if tie and axis != first]
-        rows = lax.squeeze(part.swapaxes(first, order.index(lead)), single)
-        indices = jnp.where(is_real[:, None], jnp.stack([position(tie, index) for tie in ties if tie], 1), -1)
-        scatter = lax.scatter_add if is_sum else lax.scatter
-        return scatter(buffer, indices, rows, self._indexing(ties).for_scatter(), mode="drop")
+        if grid.has_rows(ties):
+            indices = [position(tie, index) for tie in ties if tie]
+            return Rows(indices).put_real(buffer, _tied(ties), part, is_real, adds=is_sum)
+        total = _slice(buffer, ties, index) + part if is_sum else part
+        if not any(ties):
+            return total
+        return lax.dynamic_update_slice(buffer, lax.expand_dims(total, _tied(ties)), _starts(ties, index))
 
 
 def _zeros(var: ir.Var) -> Any:
     """A product sums narrow floats as float32, and so must its chunks."""
     zeros = ir.with_weak_type(ir.full_like(var, 0), False)
     return zeros.astype(jnp.float32) if ir.has_dtype(var, jnp.floating) and ir.dtype(var).itemsize < 4 else zeros
+
+
+def _tied(ties: Ties) -> list[int]:
+    return [axis for axis, tie in enumerate(ties) if tie]
 
 
 def _starts(ties: Ties, index: Any) -> list[Any]:
@@ -129,10 +158,13 @@ def _slice(value: Any, ties: Ties, index: Any) -> Any:
     if not any(ties):
         return value
     sizes = [1 if tie else size for size, tie in zip(value.shape, ties)]
-    return lax.dynamic_slice(value, _starts(ties, index), sizes, allow_negative_indices=False)
+    return lax.squeeze(lax.dynamic_slice(value, _starts(ties, index), sizes, allow_negative_indices=False), _tied(ties))
 
 
-def _kept(part: Any, lead: int | None, is_real: Any) -> Any:
-    if lead is None:
-        return part
-    return jnp.where(lax.broadcast_in_dim(is_real, part.shape, [lead]), part, jnp.zeros_like(part))
+def _gather(value: Any, ties: Ties, index: Any) -> Any:
+    axes, rows = _tied(ties), Rows([position(tie, index) for tie in ties if tie])
+    return lax.squeeze(rows.take(value, tuple(axes), [value.shape[axis] for axis in axes]), [a + 1 for a in axes])
+
+
+def _kept(part: Any, is_real: Any) -> Any:
+    return jnp.where(lax.broadcast_in_dim(is_real, part.shape, [0]), part, jnp.zeros_like(part))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxpasses import ir
-from jaxpasses.analysis import maskings
+from jaxpasses.analysis import families, maskings
 from jaxpasses.analysis.axes import Labels, contract
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.maskings import Masking, Ties, positions
@@ -21,6 +21,7 @@ from jaxpasses.passes.zeros.grids import Grid
 SUMS = frozenset({"conv_general_dilated", "dot_general", "reduce_sum"})
 # These move tied axes, which then have no label.
 _SHIFTING = frozenset({"pad", "reshape", "slice"})
+_ROW = "row"
 
 # A value, and how the grid lies in it.
 Part = tuple[ir.Atom, Ties]
@@ -104,49 +105,73 @@ def _labelled(eqn: ir.Eqn, place: int, ties: Ties, grid: Grid, graph: Graph) -> 
 
 
 def apply(cut: Cut, operands: Sequence[Any], grid: Grid, chunk: int, graph: Graph) -> list[Any]:
-    """Run the equation on parts, whose shapes `Grid.sizes` gives."""
+    """Run the equation on parts. A part lacks its value's tied axes, and has the rows first if it has any."""
     eqn, name = cut.eqn, cut.eqn.primitive.name
     if name in _SHIFTING:
-        return [_shift(cut, operands, grid.sizes(eqn.outvars[0], cut.results[0], chunk))]
+        return [_shift(cut, operands, chunk if grid.rows > 1 else None)]
     signature = graph.axes[eqn]
-
-    def swapped(value: Any, ties: Ties, labels: Labels) -> Any:
-        first = grid.lead(ties)
-        return value if first is None or labels[first] == cut.lead else value.swapaxes(first, labels.index(cut.lead))
-
-    operands = [swapped(x, ties, labels) for x, (_, ties), labels in zip(operands, cut.operands, cut.labels)]
+    labels = [_of_part(names, ties, grid) for names, (_, ties) in zip(cut.labels, cut.operands)]
+    result = _of_part(signature.results[0], cut.results[0], grid)
     if name == "dot_general":
-        results = [_product(cut, operands, signature.results[0], grid)]
-    else:
-        values = zip([*cut.labels, *signature.results], [*(ties for _, ties in cut.operands), *cut.results])
-        tied = {label for labels, ties in values for label, tie in zip(labels, ties) if tie}
-        scales = {label: Fraction(chunk if label == cut.lead else 1, signature.blocks[label or 0]) for label in tied}
-        results = graph.axes.resize(eqn, operands, scales)
-    return list(map(swapped, results, cut.results, signature.results))
+        # XLA has its fastest code for a plain matrix product, with the rows on the left.
+        step = -1 if _ROW in labels[1] and _ROW not in labels[0] else 1
+        return [contract(eqn, operands[::step], labels[::step], result)]
+    if name == "transpose":
+        return [lax.transpose(operands[0], [labels[0].index(label) for label in result])]
+    if name in families.ELEMENTWISE:
+        return ir.bind(eqn, [_like_result(x, part, cut, grid) for x, part in zip(operands, cut.operands)])
+    return _resized(cut, operands, chunk, graph)
 
 
-def _shift(cut: Cut, operands: Sequence[Any], sizes: Sequence[int]) -> Any:
+def _of_part(labels: Labels, ties: Ties, grid: Grid) -> list[Hashable]:
+    return [_ROW] * grid.has_rows(ties) + [label for label, tie in zip(labels, ties) if not tie]
+
+
+def _like_result(value: Any, operand: Part, cut: Cut, grid: Grid) -> Any:
+    """An operand that is stretched has axes of size 1 where the result has ties."""
+    (atom, ties), (result,) = operand, cut.results
+    if not ir.shape(atom):
+        return value
+    rows = value.shape[:1] if grid.has_rows(ties) else (1,) * grid.has_rows(result)
+    return lax.reshape(value, [*rows, *(size for size, tie in zip(ir.shape(atom), result) if not tie)])
+
+
+def _resized(cut: Cut, operands: Sequence[Any], chunk: int, graph: Graph) -> list[Any]:
+    """The rows go where the leading label lies, and the other tied axes get size 1."""
+    signature, scales = graph.axes[cut.eqn], {}
+
+    def with_axes(value: Any, labels: Labels, ties: Ties) -> Any:
+        if cut.lead is not None and cut.lead in labels:
+            value = jnp.moveaxis(value, 0, sum(not tie for tie in ties[: labels.index(cut.lead)]))
+        return jnp.expand_dims(value, _single(labels, ties, cut)) if any(ties) else value
+
+    def without_axes(value: Any, labels: Labels, ties: Ties) -> Any:
+        value = lax.squeeze(value, _single(labels, ties, cut))
+        if cut.lead is not None and cut.lead in labels:
+            return jnp.moveaxis(value, sum(not tie for tie in ties[: labels.index(cut.lead)]), 0)
+        return value
+
+    operand_ties = [ties for _, ties in cut.operands]
+    for labels, ties in zip([*cut.labels, *signature.results], [*operand_ties, *cut.results]):
+        for label in (label for label, tie in zip(labels, ties) if tie and label is not None):
+            scales[label] = Fraction(chunk if label == cut.lead else 1, signature.blocks[label])
+    results = graph.axes.resize(cut.eqn, list(map(with_axes, operands, cut.labels, operand_ties)), scales)
+    return list(map(without_axes, results, signature.results, cut.results))
+
+
+def _single(labels: Labels, ties: Ties, cut: Cut) -> list[int]:
+    return [axis for axis, tie in enumerate(ties) if tie and labels[axis] != cut.lead]
+
+
+def _shift(cut: Cut, operands: Sequence[Any], rows: int | None) -> Any:
     eqn, (ties,) = cut.eqn, cut.results
 
-    def untied(param: str, plain: Sequence[Any]) -> tuple[Any, ...]:
-        return tuple(new if tie else old for old, new, tie in zip(eqn.params[param], plain, ties))
+    def untied(each: Sequence[Any], for_rows: Any) -> list[Any]:
+        return [for_rows] * (rows is not None) + [one for one, tie in zip(each, ties) if not tie]
 
     if eqn.primitive.name == "reshape":
-        return lax.reshape(operands[0], sizes)
+        return lax.reshape(operands[0], untied(ir.shape(eqn.outvars[0]), rows))
     if eqn.primitive.name == "pad":
-        return lax.pad(operands[0], operands[1], untied("padding_config", [(0, 0, 0)] * len(sizes)))
-    starts, limits = untied("start_indices", [0] * len(sizes)), untied("limit_indices", sizes)
-    return lax.slice(operands[0], starts, limits, eqn.params["strides"])
-
-
-def _product(cut: Cut, operands: Sequence[Any], result: Labels, grid: Grid) -> Any:
-    """XLA has its fastest code for a plain matrix product, with the rows on the left."""
-    sides = []
-    for value, (_, ties), labels in zip(operands, cut.operands, cut.labels):
-        single = [axis for axis, tie in enumerate(ties) if tie and labels[axis] != cut.lead]
-        sides.append((lax.squeeze(value, single), [name for axis, name in enumerate(labels) if axis not in single]))
-    if cut.lead not in sides[0][1] and cut.lead in sides[1][1]:
-        sides.reverse()
-    single = [axis for axis, tie in enumerate(cut.results[0]) if tie and result[axis] != cut.lead]
-    kept = [name for axis, name in enumerate(result) if axis not in single]
-    return jnp.expand_dims(contract(cut.eqn, *zip(*sides), kept), single)  # type: ignore[call-arg, arg-type]
+        return lax.pad(operands[0], operands[1], untied(eqn.params["padding_config"], (0, 0, 0)))
+    strides = untied(eqn.params["strides"] or [1] * len(ties), 1)
+    return lax.slice(operands[0], untied(eqn.params["start_indices"], 0), untied(eqn.params["limit_indices"], rows), strides)

@@ -50,6 +50,9 @@ class Grid:
     def is_row(self, tie: Tie | None) -> bool:
         return tie is not None and not self.is_group(tie)
 
+    def has_rows(self, ties: Ties) -> bool:
+        return any(map(self.is_row, ties))
+
     def own(self, ties: Ties) -> Ties:
         return tuple(tie if tie and any(_lies_in(tie, span) for span in self.spans) else None for tie in ties)
 
@@ -94,16 +97,6 @@ class Grid:
             else:
                 spans.append(span)
         return [span for span in spans if span.size > 1]
-
-    def sizes(self, atom: ir.Atom, ties: Ties, chunk: int) -> list[int]:
-        """The shape of a part. Its rows lie along the first of their axes."""
-        sizes = [size if tie is None else 1 for size, tie in zip(ir.shape(atom), ties)]
-        if (lead := self.lead(ties)) is not None:
-            sizes[lead] = chunk
-        return sizes
-
-    def lead(self, ties: Ties) -> int | None:
-        return next((axis for axis, tie in enumerate(ties) if self.is_row(tie)), None)
 
 
 def position(tie: Tie, flat_index: Any) -> Any:

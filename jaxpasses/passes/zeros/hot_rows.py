@@ -80,11 +80,3 @@ class HotRows:
             may_repeat=lambda node, _: graph.eqns[node].primitive.name in families.FUSIBLE,
             may_take=lambda operand: ir.varying_axes(operand) >= varying,
         )
-
-
-def write(whole: Any, axes: Sequence[int], indices: Sequence[Any], rows: Any, is_real: Any, *, adds: bool) -> Any:
-    """Write or add the real ones of `rows`, which have their number as the first axis and lack `axes`."""
-    indexing = ir.Indexing(window=tuple(range(1, rows.ndim)), dropped=tuple(sorted(axes)), indexed=tuple(axes))
-    places = jnp.where(is_real[:, None], jnp.stack(indices, 1), -1)
-    scatter = lax.scatter_add if adds else lax.scatter
-    return scatter(whole, places, rows.astype(whole.dtype), indexing.for_scatter(), mode="drop")

@@ -18,7 +18,7 @@ from jaxpasses import ir
 from jaxpasses.analysis.axes import Signature, contract
 from jaxpasses.analysis.parts import Rows
 from jaxpasses.analysis.restriction import Restriction
-from jaxpasses.passes.zeros.hot_rows import HotRows, write
+from jaxpasses.passes.zeros.hot_rows import HotRows
 from jaxpasses.rewriting import Hazard, Proposal, Rewrite, Site
 from jaxpasses.targets import one_hots
 
@@ -90,8 +90,8 @@ class _HotSum:
             # Rows are written whole, and XLA cancels the transpose that often follows.
             order = [*(self.labels[i] for i in written), *rest]
             zeros = lax.transpose(ir.full_like(var, 0).astype(dtype), [result.index(name) for name in order])
-            indices = [rows.indices[i] for i in written]
-            total = write(ir.with_weak_type(zeros, False), range(len(written)), indices, terms, is_real, adds=True)
+            places = Rows([rows.indices[i] for i in written])
+            total = places.put_real(ir.with_weak_type(zeros, False), range(len(written)), terms, is_real, adds=True)
         else:
             terms = jnp.where(lax.broadcast_in_dim(is_real, terms.shape, [0]), terms, jnp.zeros_like(terms))
             terms = terms.reshape(*self.hot.shape, *terms.shape[1:])

@@ -17,6 +17,7 @@ from jaxpasses.passes.zeros import cuts
 from jaxpasses.passes.zeros.cuts import Cut, Part
 from jaxpasses.passes.zeros.grids import Grid
 from jaxpasses.passes.zeros.needs import Needs, Rest
+from jaxpasses.targets.rows import is_worth_keeping
 
 # Work on values with so few elements for each flag, such as the gates themselves, is left whole where it can be.
 _FEW_ELEMENTS = 4
@@ -27,10 +28,11 @@ class Stage:
     """One loop over the flagged rows.
 
     Attributes:
-        nodes: What runs in it, in source order. Some ran in an earlier stage too, since only results are stored.
+        nodes: What runs in it, in source order. Some ran in an earlier stage too.
         steps: Their cuts, and those of the broadcasts that they read.
         outputs: Its results, each of which is zero wherever no flagged row reaches it.
         taken: What it reads of values that are whole.
+        loaded: The products that an earlier stage has kept for it, chunk by chunk.
     """
 
     level: int
@@ -38,6 +40,7 @@ class Stage:
     steps: Sequence[Cut]
     outputs: Sequence[tuple[ir.Var, Ties]]
     taken: Sequence[tuple[ir.Var, Ties]]
+    loaded: Sequence[tuple[ir.Var, Ties]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,12 +49,14 @@ class Plan:
 
     Attributes:
         exceptions: The values that widen its mask at run time.
+        may_keep: Whether a product is kept for later stages, and not computed again. The number of chunks needs a bound.
     """
 
     graph: Graph
     grid: Grid
     cuts: dict[int, Cut]
     exceptions: Sequence[tuple[ir.Var, Ties]]
+    may_keep: bool = False
 
     @property
     def flag_sources(self) -> list[ir.Var]:
@@ -96,24 +101,32 @@ class Plan:
         for node, cut in sorted(self.cuts.items()):
             stored = [(var, ties) for var, ties in zip(cut.eqn.outvars, cut.results) if self.is_stored(var)]
             outputs[self.levels[node]] += stored
-        stages, earlier = [], set[ir.Atom]()
+        stages: list[Stage] = []
         for level, own in sorted(outputs.items()):
             if own:
-                stages.append(self._stage(level, own, earlier))
-                earlier.update(var for var, _ in own)
+                stages.append(self._stage(level, own, stages))
         return stages
 
-    def _stage(self, level: int, outputs: Sequence[tuple[ir.Var, Ties]], earlier: set[ir.Atom]) -> Stage:
+    def kept_by(self, stage: Stage) -> list[tuple[ir.Var, Ties]]:
+        loaded = dict.fromkeys(part for other in self.stages for part in other.loaded)
+        return [part for part in loaded if self.graph.order.node_of[part[0]] in stage.nodes]
+
+    def _stage(self, level: int, outputs: Sequence[tuple[ir.Var, Ties]], before: Sequence[Stage]) -> Stage:
         order = self.graph.order
+        earlier = {var for stage in before for var, _ in stage.outputs}
+        ran = {node for stage in before for node in stage.nodes if self.may_keep and is_worth_keeping(order.eqns[node])}
         nodes = {order.node_of[var] for var, _ in outputs}
         pending, seen = [part for node in sorted(nodes) for part in self.cuts[node].operands], set()
-        broadcasts, taken = [], []
+        broadcasts, taken, loaded = [], [], []
         while pending:
             atom, ties = part = pending.pop()
             if not isinstance(atom, ir.Var) or part in seen:
                 continue
             seen.add(part)
-            if self.is_made(part) and atom not in earlier:
+            is_made = self.is_made(part) and atom not in earlier
+            if is_made and order.node_of[atom] in ran:
+                loaded.append((atom, ties))
+            elif is_made:
                 nodes.add(order.node_of[atom])
                 pending += self.cuts[order.node_of[atom]].operands
             elif again := self._broadcast_again(atom, ties):
@@ -122,7 +135,7 @@ class Plan:
             else:
                 taken.append((atom, ties))
         steps = sorted([*(self.cuts[node] for node in nodes), *broadcasts], key=lambda cut: order.node(cut.eqn))
-        return Stage(level, sorted(nodes), steps, outputs, taken)
+        return Stage(level, sorted(nodes), steps, outputs, taken, loaded)
 
     def _broadcast_again(self, var: ir.Var, ties: Ties) -> Cut | None:
         """A loop would have all of a broadcast stored before it begins."""
@@ -135,12 +148,12 @@ class Plan:
 class Planner:
     """Finds the work that the masks of one body make needless in part."""
 
-    def __init__(self, graph: Graph, left_alone: set[int]) -> None:
+    def __init__(self, graph: Graph) -> None:
         self._graph, self._needs = graph, Needs(graph)
         self._reached: dict[Mask, list[int]] = collections.defaultdict(list)
         self.grids: dict[Grid, list[int]] = collections.defaultdict(list)
         for node, eqn in enumerate(graph.eqns):
-            if graph.order.pure[node] and node not in left_alone:
+            if graph.order.pure[node]:
                 found = [masking for _, masking in self._zeros(eqn)]
                 found += [need.masking for var in eqn.outvars for need in self._needs[var].values()]
                 for mask in dict.fromkeys(masking.mask for masking in found):

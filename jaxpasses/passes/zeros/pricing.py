@@ -1,11 +1,12 @@
-"""The best grouping and chunk for a plan, and whether it needs the original beside it."""
+"""The chunk that suits a plan, what the plan gains, and whether it needs the original beside it."""
 
 from __future__ import annotations
 
 import collections
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Iterable, Sequence
 
 from jaxpasses import ir
 from jaxpasses.analysis.maskings import Ties
@@ -20,14 +21,19 @@ class Priced:
     """A plan on one target.
 
     Attributes:
+        siblings: How many masks share the flags of its family.
         given_chunk: The user's choice, if any.
-        share: How much of the grid is expected to be flagged.
     """
 
     plan: Plan
     target: Target
+    siblings: int
     given_chunk: int | None
-    share: float
+
+    def keeping_products(self) -> Priced:
+        """A derivative of the new code is taken of the equations that it replaces, and those keep nothing."""
+        plan = dataclasses.replace(self.plan, may_keep=not self.plan.graph.differentiable)
+        return dataclasses.replace(self, plan=plan)
 
     @functools.cached_property
     def whole(self) -> float:
@@ -39,63 +45,79 @@ class Priced:
         plan, grid, total = self.plan, self.plan.grid, RowCosts()
 
         def moved(parts: Iterable[tuple[ir.Var, Ties]]) -> list[Moved]:
-            return [Moved(var, ties, grid.lead(ties) is not None) for var, ties in parts]
+            return [Moved(var, ties, grid.has_rows(ties)) for var, ties in parts]
 
         for stage in plan.stages:
-            eqns, shape = [cut.eqn for cut in stage.steps], (grid.groups, grid.rows)
-            total += rows.stage_costs(eqns, moved(stage.taken), moved(stage.outputs), shape, plan.graph, self.target)
+            work = rows.Work([cut.eqn for cut in stage.steps], moved(stage.taken), moved(stage.outputs))
+            total += rows.stage_costs(work, grid.groups, grid.rows, plan.graph, self.target)
+            total += rows.keeping([var for var, _ in stage.loaded], grid.size, self.target)
         return total
+
+    @property
+    def expected(self) -> float:
+        return rows.expected_flags(self.plan.grid.mask.most / self.siblings, self.plan.grid.size)
 
     @functools.cached_property
     def chunk(self) -> int:
         grid = self.plan.grid
         if self.given_chunk:
             return min(self.given_chunk, grid.rows)
-        return self.costs.best_chunk(self.share * grid.size, grid.groups, grid.rows)
+        return self.costs.best_chunk(self.expected, grid.groups, grid.rows)
 
     def time(self, flagged: float) -> float:
         return self.costs.time(flagged, self.plan.grid.groups, self.plan.grid.rows, self.chunk)
 
     @property
-    def usual_time(self) -> float:
-        return self.time(self.share * self.plan.grid.size)
+    def saving(self) -> float:
+        return self.whole - self.time(self.expected)
 
     @property
-    def most_chunks(self) -> int:
-        return self.costs.most_chunks(self.whole, self.plan.grid.groups, self.chunk)
+    def is_bounded(self) -> bool:
+        """Whether the mask alone shows that most of the grid is off."""
+        return not self.plan.exceptions and 2 * self.plan.grid.mask.most <= self.plan.grid.size
 
-    def gain(self, target: Target, *, is_guarded: bool) -> Gain:
-        priced = dataclasses.replace(self, target=target) if target is not self.target else self
-        if not is_guarded:
-            return Gain(priced.whole - priced.usual_time, priced.costs.start)
-        plan, graph = self.plan, self.plan.graph
+    @property
+    def possible_chunks(self) -> int:
+        grid = self.plan.grid
+        whole_grid = grid.groups * math.ceil(grid.rows / self.chunk)
+        filled = grid.mask.most + min(grid.groups, grid.mask.most) * (self.chunk - 1)
+        return min(filled // self.chunk, whole_grid) if self.is_bounded else whole_grid
+
+    @property
+    def gainful_chunks(self) -> int:
+        return min(self.costs.most_chunks(self.whole, self.plan.grid.groups, self.chunk), self.possible_chunks)
+
+    def gain(self, target: Target) -> Gain:
+        priced = self._on(target)
+        return Gain(priced.saving, priced.costs.start)
+
+    def gain_under_a_branch(self, target: Target) -> Gain:
+        priced, plan, graph = self._on(target), self.plan, self.plan.graph
         nodes = sorted(plan.between.union(plan.cuts))
         inputs = [var for var in ir.free_variables([graph.eqns[node] for node in nodes]) if not expansion(var, graph)]
         results = [var for var in graph.order.escaping(nodes) if var not in graph.order.results]
         cost = target.branch + lanes.counting(plan.grid.mask.size, target)
         cost += hoisting.storing_anew([*inputs, *results], graph, target)
-        saving = priced.whole - priced.usual_time if priced.most_chunks > 0 else 0.0
-        return Gain(saving, cost, cost + hoisting.lost_conversions(nodes, graph, target))
+        loss = cost + hoisting.lost_conversions(nodes, graph, target)
+        return Gain(priced.saving if priced.gainful_chunks > 0 else 0.0, cost, loss)
 
-
-def expected_share(plan: Plan, siblings: int) -> float:
-    """A family's flags are taken to be spread evenly over its masks."""
-    grid = plan.grid
-    return min(grid.mask.most / (siblings * grid.size), rows.USUAL_SHARE * 3) if grid.mask.most < siblings * grid.size else rows.USUAL_SHARE
+    def _on(self, target: Target) -> Priced:
+        return self if target is self.target else dataclasses.replace(self, target=target)
 
 
 def never_slower(family: Sequence[Priced]) -> bool:
-    """Whether masks that exclude each other win together even if all their flags fall on the slowest."""
+    """Whether masks that exclude each other win together, even if all their flags fall on the slowest."""
     by_mask = collections.defaultdict(list)
     for priced in family:
         by_mask[priced.plan.grid.mask, priced.plan.grid.picks].append(priced)
-    left, worst = max(priced.plan.grid.mask.most for priced in family), 0.0
 
     def for_each_flag(same: Sequence[Priced]) -> float:
         return sum(priced.costs.chunk_time(priced.chunk) / priced.chunk for priced in same)
 
+    left, worst = max(priced.plan.grid.mask.most for priced in family), 0.0
     for same in sorted(by_mask.values(), key=for_each_flag, reverse=True):
-        flagged = min(left, min(priced.plan.grid.size for priced in same))
-        worst += sum(priced.time(max(min(left, priced.plan.grid.size), priced.plan.grid.rows > 1)) for priced in same)
-        left -= flagged
+        sizes = [priced.plan.grid.size for priced in same]
+        # A single flag can start a chunk, and so does little to keep others off.
+        worst += sum(priced.time(max(min(left, size), size > 1)) for priced, size in zip(same, sizes))
+        left = max(left - min(sizes), 0)
     return worst <= rows.MARGIN * sum(priced.whole for priced in family)

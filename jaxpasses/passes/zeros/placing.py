@@ -1,0 +1,125 @@
+"""Put the stages of a plan into its body: each by itself, or all under a branch whose other side is the original."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxpasses import ir
+from jaxpasses.analysis.marks import ALL_LANES
+from jaxpasses.analysis.regions import with_expansions
+from jaxpasses.passes.zeros.chunks import Chunks
+from jaxpasses.passes.zeros.planning import Stage
+from jaxpasses.passes.zeros.pricing import Priced
+from jaxpasses.rewriting import Hazard, Proposal, Refusal, Rewrite, Site
+from jaxpasses.rewriting.wording import named, plural
+
+_HAZARDS = Hazard.DROPS_NAN | Hazard.INDEXES | Hazard.BRANCHES | Hazard.NO_DERIVATIVE
+
+
+def in_stages(priced: Priced, site: Site) -> Rewrite:
+    """Each stage takes the place of its own work, and whatever lies between them stays."""
+    plan, chunks = priced.plan, Chunks(priced.plan, priced.chunk, priced.possible_chunks)
+
+    def build(stage: Stage, values: ir.Values) -> list[Any]:
+        return chunks.run(stage, plan.grid.flags(values, plan.exceptions), values)
+
+    parts, replaced = [], set[int]()
+    for stage in plan.stages:
+        nodes = [node for node in stage.nodes if node not in replaced]
+        replaced.update(nodes)
+        part = Rewrite.replaying(
+            functools.partial(build, stage),
+            [*plan.flag_sources, *chunks.reads(stage)],
+            at=_slowest(nodes, site),
+            replaces=nodes,
+            outputs=chunks.gives(stage),
+            awaits=plan.flag_sources,
+            hazards=_HAZARDS,
+        )
+        parts.append(part)
+    return dataclasses.replace(parts[0], remark=_describe(priced, site), price=priced.gain, companions=parts[1:])
+
+
+def under_a_branch(priced: Priced, site: Site) -> Proposal:
+    """The original keeps its forward values for its backward pass, so the branch holds both and all between them."""
+    plan, graph = priced.plan, site.graph
+    nodes, at = sorted(plan.between.union(plan.cuts)), _slowest(plan.cuts, site)
+    eqns = [graph.eqns[node] for node in nodes]
+    if not set(nodes).isdisjoint(graph.order.producers(plan.flag_sources)):
+        return None
+    if effect := next((graph.eqns[node] for node in nodes if not graph.order.pure[node]), None):
+        return Refusal(f"only flagged rows of this work count, but {named(effect)} stands in its midst", at=at)
+
+    most = priced.gainful_chunks if site.rule.min_gain else max(priced.possible_chunks // 2, 1)
+    branch = _Branch(Chunks(plan, priced.chunk, most), nodes, graph.order.escaping(nodes))
+    made = {var for eqn in eqns for var in eqn.outvars}
+    reads = [*plan.flag_sources, *ir.free_variables(eqns), *ir.free_variables(branch.original)]
+    reads += [var for stage in plan.stages for var, _ in stage.taken]
+    return Rewrite.replaying(
+        branch.build,
+        [var for var in reads if var not in made],
+        f"{_describe(priced, site)}, when up to {min(most * priced.chunk, plan.grid.size)} are flagged",
+        at=at,
+        replaces=nodes,
+        outputs=branch.outputs,
+        awaits=plan.flag_sources,
+        price=priced.gain_under_a_branch,
+        hazards=_HAZARDS | Hazard.NESTS,
+        growth=sum(map(ir.code_size, eqns)),
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Branch:
+    chunks: Chunks
+    nodes: list[int]
+    outputs: list[ir.Var]
+
+    @functools.cached_property
+    def original(self) -> list[ir.Eqn]:
+        graph = self.chunks.plan.graph
+        return [graph.eqns[node] for node in with_expansions(graph, self.nodes)]
+
+    def build(self, values: ir.Values) -> list[Any]:
+        plan, size = self.chunks.plan, self.chunks.size
+        flags = plan.grid.flags(values, plan.exceptions)
+        needed = ((flags.sum(1, dtype=jnp.int32) + (size - 1)) // size).sum()
+        on_flagged_rows = functools.partial(self._on_flagged_rows, flags, values.fork())
+        return lax.cond(needed <= self.chunks.most, on_flagged_rows, functools.partial(self._on_all_rows, values.fork()))
+
+    def _on_all_rows(self, values: ir.Values) -> list[Any]:
+        with ALL_LANES.scope():
+            values.replay(self.original)
+        return self._results(values)
+
+    def _on_flagged_rows(self, flags: Any, values: ir.Values) -> list[Any]:
+        plan = self.chunks.plan
+        stages = {stage.level: stage for stage in plan.stages}
+        for level in range(max(plan.levels.values()) + 1):
+            values.replay(plan.graph.eqns[node] for node in sorted(plan.between) if plan.levels[node] == level)
+            if stage := stages.get(level):
+                values.update(zip(self.chunks.gives(stage), self.chunks.run(stage, flags, values)))
+        return self._results(values)
+
+    def _results(self, values: ir.Values) -> list[Any]:
+        return [ir.with_weak_type(value, False) for value in values.read_all(self.outputs)]
+
+
+def _slowest(nodes: Iterable[int], site: Site) -> ir.Eqn:
+    return max((site.graph.eqns[node] for node in sorted(nodes)), key=site.timing.seconds)
+
+
+def _describe(priced: Priced, site: Site) -> str:
+    grid, share = priced.plan.grid, site.share_of_body(priced.whole)
+    if grid.rows == 1:
+        where = f"for the flagged ones of {grid.groups} groups" if grid.group else "if its flag is set"
+    else:
+        each = f" in each of {grid.groups} groups" if grid.group else ""
+        where = f"on the flagged ones of {plural(grid.rows, 'row')}{each}, {priced.chunk} at a time"
+    return f"{share:.0%} of the surrounding work runs only {where}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -57,10 +58,27 @@ def count_of(atom: ir.Atom, graph: Graph) -> Count | None:
     return Count(place, found.offset) if fits else None
 
 
+def _count_given(atom: ir.Atom, graph: Graph) -> Count | None:
+    """A constant from NumPy, or a value that was made outside this loop or branch."""
+    if isinstance(atom, ir.Var) and atom not in graph.jaxpr.constvars:
+        found = dict(zip(graph.jaxpr.invars, graph.known_inputs)).get(atom)
+        return Count(*found.count_along) if found and found.count_along else None
+    value = atom.val if isinstance(atom, ir.Literal) else ir.constants(graph.jaxpr)[atom]
+    if isinstance(value, jax.core.Tracer) or ir.size(atom) < 2 or ir.size(atom) not in ir.shape(atom):
+        return None
+    numbers = np.asarray(value).ravel()
+    counts = np.array_equal(numbers, int(numbers[0]) + np.arange(numbers.size))
+    return Count(ir.shape(atom).index(numbers.size), int(numbers[0])) if counts else None
+
+
 def _count_made(atom: ir.Atom, graph: Graph) -> Count | None:
     eqn = graph.producer(atom)
-    if eqn is None or not ir.has_dtype(atom, jnp.integer) or not ir.has_static_shape(atom):
+    if not ir.has_dtype(atom, jnp.integer) or not ir.has_static_shape(atom):
         return None
+    if eqn is None:
+        return _count_given(atom, graph)
+    if eqn.primitive.name == "copy":
+        return _count_given(eqn.invars[0], graph)
     name = eqn.primitive.name
     if name == "iota":
         return Count(eqn.params["dimension"], 0)

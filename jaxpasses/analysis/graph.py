@@ -6,9 +6,12 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
+
 from jaxpasses import ir
 from jaxpasses.analysis import memo, restriction, views
 from jaxpasses.analysis.axes import AxisTable
+from jaxpasses.analysis.counting import count_of
 from jaxpasses.analysis.dependence import Dependences
 from jaxpasses.analysis.parts import Axes
 from jaxpasses.analysis.predicates import Known, Range, Terms
@@ -95,7 +98,9 @@ class Graph:
         if self.outer is None:
             return ()
         graph, body = self.outer
-        return graph.terms.known_inputs(body)
+        counts = {var: count_of(atom, graph) for var, atom in body.fixed.items() if _is_integer_array(var)}
+        known = zip(body.jaxpr.invars, graph.terms.known_inputs(body))
+        return tuple(one._replace(count_along=counts[var]) if counts.get(var) else one for var, one in known)
 
     @functools.cached_property
     def terms(self) -> Terms:
@@ -105,3 +110,7 @@ class Graph:
     def zeros(self) -> Zeros:
         key = Zeros, self.differentiable, self.known_inputs
         return memo.recall(self.jaxpr, key, lambda: Zeros(self))
+
+
+def _is_integer_array(var: ir.Var) -> bool:
+    return bool(ir.shape(var)) and ir.has_dtype(var, jnp.integer)

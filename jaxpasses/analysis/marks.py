@@ -30,3 +30,10 @@ FLAGGED_ROWS = Mark("flagged_rows")
 KV_CACHE = Mark("kv_cache")
 # Most of a bucket is true elements, so a mask of the rest is never worth a branch.
 PADDING = Mark("padding")
+# Likewise, most ids are in range.
+IN_RANGE = Mark("in_range")
+
+
+def is_usually_on(eqn: ir.Eqn) -> bool:
+    """Whether an equation makes or applies a mask of ours that hides little."""
+    return PADDING.is_on(eqn) or IN_RANGE.is_on(eqn)

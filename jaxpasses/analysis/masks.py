@@ -34,6 +34,7 @@ class Mask:
         family: Equal for masks that exclude each other, such as the cases of one switch.
         most: How many flags a whole family can have set.
         is_chosen: Whether ids choose the flags, so that most are off even among a few neighbours.
+        is_named: Whether the source holds indices of the flagged positions.
         hot: The axis along which one flag is always set, if there is such an axis.
     """
 
@@ -44,6 +45,7 @@ class Mask:
     family: Hashable
     most: int
     is_chosen: bool = False
+    is_named: bool = False
     hot: int | None = None
 
     def __eq__(self, other: object) -> bool:
@@ -166,7 +168,7 @@ def named_by(eqn: ir.Eqn, graph: Graph) -> Placed | None:
     key = named_by, graph.terms[indices], ir.shape(indices), partners, sizes
     flag = graph.terms.opaque(key, Range.integers(0, 1), False)
     compute = functools.partial(_mark, sizes, partners)
-    mask = Mask(flag, tuple(size for size in sizes if size != 1), indices, compute, flag, named)
+    mask = Mask(flag, tuple(size for size in sizes if size != 1), indices, compute, flag, named, is_named=True)
     return Placed(mask, [axis for axis, size in zip(axes, sizes) if size != 1])
 
 
@@ -181,8 +183,11 @@ def left_by_filling(scores: ir.Atom, graph: Graph) -> Placed | None:
     def is_filling(atom: ir.Atom) -> bool:
         return graph.range(atom).high <= _HIGHEST_FILLING
 
-    if eqn.primitive.name == "scatter" and is_filling(eqn.invars[0]):
-        return named_by(eqn, graph)
+    if eqn.primitive.name in ("scatter", "scatter-add"):
+        # Under a derivative, a scatter first clears the places that it then adds to.
+        clearing = graph.producer(eqn.invars[0])
+        before = clearing.invars if clearing and clearing.primitive.name == "select_n" else eqn.invars[:1]
+        return named_by(eqn, graph) if any(map(is_filling, before)) else None
     if eqn.primitive.name == "select_n" and len(eqn.invars) == 3:
         return next((taking_case(eqn, case, graph) for case in (0, 1) if is_filling(eqn.invars[2 - case])), None)
     return None

@@ -56,6 +56,16 @@ class Indexing:
             partners=tuple(partner for _, partner in pairs),
         )
 
+    def unbatched(self, axis: int) -> Indexing:
+        """The same indexing of an operand whose one position along a batch axis serves all indices."""
+        pairs = [(own, partner) for own, partner in zip(self.batched, self.partners) if own != axis]
+        return dataclasses.replace(
+            self,
+            dropped=tuple(sorted([*self.dropped, axis])),
+            batched=tuple(own for own, _ in pairs),
+            partners=tuple(partner for _, partner in pairs),
+        )
+
     def without(self, axes: Collection[int]) -> Indexing:
         """The same indexing once some axes that are spanned, and not indexed, have left the operand and the slices."""
         gone = [self.spans()[axis] for axis in axes]

@@ -32,7 +32,25 @@ class Repairs(Pass):
             rules.append(Rule({"dynamic_slice", "gather"}, _clamp_nested_windows))
         if releases.slows_sums_of_squares(target):
             rules.append(Rule.for_each({"reduce_sum"}, _square_without_unit_axes))
+        if releases.orders_only_outer_convolutions(target):
+            rules.append(Rule.for_each({"conv_general_dilated"}, _order_convolution))
         return rules
+
+
+def _order_convolution(eqn: ir.Eqn, site: Site) -> Rewrite | None:
+    """Put the features last, as XLA does for a convolution outside all loops and branches."""
+    image, kernel, result = old = eqn.params["dimension_numbers"]
+    last, spatial = len(image) - 1, tuple(range(len(image) - 2))
+    batch_first = (0, last, *(axis + 1 for axis in spatial))
+    new = lax.ConvDimensionNumbers(batch_first, (last, last - 1, *spatial), batch_first)
+    if site.graph.outer is None or old == new or not all(map(ir.is_unsharded, (*eqn.invars, *eqn.outvars))):
+        return None
+
+    def build(x: Any, w: Any) -> Any:
+        operands = [jnp.moveaxis(x, image, new.lhs_spec), jnp.moveaxis(w, kernel, new.rhs_spec)]
+        return jnp.moveaxis(ir.bind(eqn, operands, dimension_numbers=new)[0], new.out_spec, result)
+
+    return Rewrite(build, eqn.invars)
 
 
 def _square_without_unit_axes(total: ir.Eqn, site: Site) -> Rewrite | None:

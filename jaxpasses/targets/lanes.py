@@ -122,16 +122,21 @@ def is_worth_doing_once(eqn: ir.Eqn, graph: Graph, target: Target) -> bool:
     return eqn.primitive.name in WORTH_DOING_ONCE and target.timing(graph.jaxpr).seconds(eqn) > target.branch
 
 
-def makes_more_than_it_reads(eqn: ir.Eqn) -> bool:
+def is_worth_summing_within(eqn: ir.Eqn) -> bool:
+    """It must make more than it reads. A convolution is far slower with a group for each lane, whatever it makes."""
     operands = eqn.invars[1:] if eqn.primitive.name in families.SCATTERS else eqn.invars
-    return ir.size(eqn.outvars[0]) > sum(map(ir.size, operands))
+    return eqn.primitive.name == "conv_general_dilated" or ir.size(eqn.outvars[0]) > sum(map(ir.size, operands))
 
 
 def summing_within(products: Sequence[ir.Eqn], target: Target) -> Gain:
     """Each lane's result is no longer stored, but the operands are copied to zero the lanes that do not count."""
     operands = [atom for eqn in products for atom in eqn.invars[eqn.primitive.name in families.SCATTERS :]]
     cost = 2 * target.kernel * len(operands) + target.storing(operands)
-    return Gain(target.storing(eqn.outvars[0] for eqn in products), cost)
+    grouped = [eqn for eqn in products if eqn.primitive.name == "conv_general_dilated"]
+    saving = target.storing(eqn.outvars[0] for eqn in products) + sum(
+        kernels.arithmetic(eqn, target) for eqn in grouped
+    )
+    return Gain(saving, cost)
 
 
 def is_worth_repeating(eqns: Sequence[ir.Eqn]) -> bool:

@@ -38,6 +38,14 @@ def slows_sums_of_squares(target: Target) -> bool:
     return target.platform == "cpu" and _RELEASE < (0, 11, 1)
 
 
+def orders_only_outer_convolutions(target: Target) -> bool:
+    """Whether a convolution in a loop or a branch takes up to 30 times as long unless its features come last.
+
+    They do not in a gradient. Seen on 0.10.2, 0.11.1 and 0.12.2.
+    """
+    return target.platform == "cpu"
+
+
 def slows_top_k(reader: ir.Eqn, axis: int, target: Target) -> bool:
     """Whether slicing the result of a `top_k` so makes XLA sort all keys.
 

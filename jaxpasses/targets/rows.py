@@ -69,12 +69,14 @@ class RowCosts:
         each = max(flagged / groups, 1)
         balanced = math.sqrt(2 * each * self.per_chunk / self.per_row) if self.per_row else each
         # Groups that are filled at random hold a little more or less, which should not take one more chunk.
-        chunk = (each + 2 * math.sqrt(each - 1)) / max(round(each / max(balanced, 1)), 1)
+        chunk = (each + 2 * math.sqrt(each - 1)) / max(each // max(balanced, 1), 1)
         return min(_VECTOR * math.ceil(chunk / _VECTOR) if chunk > _VECTOR else math.ceil(chunk), rows)
 
     def most_chunks(self, whole: float, groups: int, chunk: int) -> int:
         """How many chunks still beat the work that takes `whole`."""
-        return int((MARGIN * whole - self.start - groups * self.per_group) / self.chunk_time(chunk))
+        time = MARGIN * whole - self.start
+        each_in_a_new_group = time / (self.per_group + self.chunk_time(chunk))
+        return int(max(each_in_a_new_group, (time - groups * self.per_group) / self.chunk_time(chunk)))
 
     def moves_too_much(self, whole: float, size: int) -> bool:
         return self.per_row * size > _MOST_SLOWDOWN * whole

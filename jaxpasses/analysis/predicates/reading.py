@@ -20,10 +20,15 @@ _LARGEST_CONSTANT = 4096
 
 
 class Known(NamedTuple):
-    """What the code around a body knows about one of its inputs."""
+    """What the code around a body knows about one of its inputs.
+
+    Attributes:
+        count_along: An axis and an offset, if each element is its position along that axis plus the offset.
+    """
 
     range: Range
     uniform: bool
+    count_along: tuple[int, int] | None = None
 
 
 class Terms(Algebra):
@@ -95,7 +100,7 @@ class Terms(Algebra):
     def _of_input(self, var: ir.Var) -> Term:
         if var in self._constants:
             return self._of_value(self._constants[var], var)
-        span, uniform = self._known.get(var) or _unknown(var)
+        span, uniform, _ = self._known.get(var) or _unknown(var)
         if span.value is not None:
             return self.constant(span.value)
         return self.opaque(object(), span, uniform or rules.is_single(var))
@@ -115,7 +120,7 @@ class Terms(Algebra):
         ]
 
     def _of_value(self, value: Any, like: ir.Atom) -> Term:
-        span, uniform = _unknown(like)
+        span, uniform, _ = _unknown(like)
         if rules.is_real(like) and 0 < ir.size(like) <= _LARGEST_CONSTANT and not isinstance(value, jax.core.Tracer):
             array = np.asarray(value).astype(ir.dtype(like)).ravel()
             first = array[:1].tobytes()

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 from jaxpasses import ir
 from jaxpasses.analysis.choices import Choice, Kind, latest_first
 from jaxpasses.analysis.graph import Graph
-from jaxpasses.analysis.marks import ALL_LANES, PADDING
+from jaxpasses.analysis.marks import ALL_LANES, is_usually_on
 from jaxpasses.analysis.views import Step, View
 
 # For each case, the operand that is then the result. A product whose flag is off has none, and gives zeros.
@@ -45,7 +45,7 @@ def choices_by_flags(
 
 def _predicate_and_cases(eqn: ir.Eqn, graph: Graph) -> tuple[ir.Atom, _Cases] | None:
     (result,) = eqn.outvars
-    if not ir.has_static_shape(result) or ir.size(result) < 2 or PADDING.is_on(eqn) or ALL_LANES.is_on(eqn):
+    if not ir.has_static_shape(result) or ir.size(result) < 2 or is_usually_on(eqn) or ALL_LANES.is_on(eqn):
         return None
     if not all(isinstance(atom, ir.Var) for atom in eqn.invars):
         return None

@@ -125,14 +125,7 @@ def _dot(eqn: ir.Eqn, signature: Signature, side: int, axis: int, operands: list
 
 
 def _gather(eqn: ir.Eqn, axis: int, operands: list[Any]) -> list[Any]:
-    old = ir.Indexing.of(eqn)
-    pairs = [(own, partner) for own, partner in zip(old.batched, old.partners) if own != axis]
-    new = dataclasses.replace(
-        old,
-        dropped=tuple(sorted([*old.dropped, axis])),
-        batched=tuple(own for own, _ in pairs),
-        partners=tuple(partner for _, partner in pairs),
-    )
+    new = ir.Indexing.of(eqn).unbatched(axis)
     return ir.bind(eqn, operands, dimension_numbers=new.for_gather(), unique_indices=False, indices_are_sorted=False)
 
 

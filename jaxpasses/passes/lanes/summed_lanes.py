@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxpasses import ir
-from jaxpasses.analysis.axes import contract
+from jaxpasses.analysis.axes import Signature, contract
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.views import Step, View
 from jaxpasses.passes.lanes.copies import has_plain_arrays
@@ -37,15 +37,19 @@ def sum_within_products(total: ir.Eqn, site: Site) -> Proposal:
         return None
     for axis in total.params["axes"]:
         search = _Search(graph, ir.shape(terms)[axis])
-        summed = search.sum(terms, axis, 0) if search.count > 1 else None
-        if summed and search.products:
+        summed = search.sum(terms, axis, 0)
+        if search.products and search.count > 1:
             return Rewrite.replaying(
-                lambda values: ir.bind(total, [summed(values, None)]),  # noqa: B023
+                functools.partial(_finished, total, summed),
                 search.reads,
                 f"sums {search.count} lanes inside {search.products[0].primitive.name}, and stores no result for each",
                 price=functools.partial(lanes.summing_within, search.products),
             )
     return None
+
+
+def _finished(total: ir.Eqn, summed: _Sum, values: ir.Values) -> list[Any]:
+    return ir.bind(total, [summed(values, None)])
 
 
 @dataclasses.dataclass
@@ -73,26 +77,34 @@ class _Search:
 
     def _through(self, eqn: ir.Eqn, axis: int, depth: int) -> _Sum | None:
         name, signature = eqn.primitive.name, self.graph.axes[eqn]
-        label = signature.results[0][axis]
-        if label is None or signature.blocks[label] % self.count:
-            return None
-        axes = [labels.index(label) if label in labels else -1 for labels in signature.operands]
         if name == "select_n":
             return self._selected(eqn, axis, depth)
-        if -1 in axes:
+        if name == "conv_general_dilated":
+            groups = sorted([eqn.params["feature_group_count"], eqn.params["batch_group_count"]])
+            has_lanes = groups == [1, self.count] and axis == eqn.params["dimension_numbers"].out_spec[1]
+            return self._product(eqn, functools.partial(_convolution, eqn, self.count)) if has_lanes else None
+        label = signature.results[0][axis]
+        if label is None or signature.blocks[label] % self.count or any(label not in x for x in signature.operands):
             return None
+        axes = [labels.index(label) for labels in signature.operands]
         if name in _LINEAR:
             sums = [self.sum(atom, own, depth) for atom, own in zip(eqn.invars, axes)]
             scales = {label: Fraction(1, self.count)}
             return lambda *args: self.graph.axes.resize(eqn, [one(*args) for one in sums], scales)[0]
-        is_whole = signature.blocks[label] == self.count
-        if not is_whole or not lanes.makes_more_than_it_reads(eqn) or name not in _PRODUCTS:
+        if signature.blocks[label] != self.count:
             return None
-        if name == "scatter-add" and (self.graph.constant(eqn.invars[0]) != 0 or axis not in ir.Indexing.of(eqn).batched):
+        if name == "dot_general":
+            return self._product(eqn, functools.partial(_dot, eqn, signature, axes))
+        if name == "scatter-add" and self.graph.constant(eqn.invars[0]) == 0 and axis in ir.Indexing.of(eqn).batched:
+            return self._product(eqn, functools.partial(_scatter, eqn, axes))
+        return None
+
+    def _product(self, eqn: ir.Eqn, summed: _Sum) -> _Sum | None:
+        if not lanes.is_worth_summing_within(eqn):
             return None
-        self.reads += eqn.invars[name == "scatter-add" :]
+        self.reads += eqn.invars[-2:]
         self.products.append(eqn)
-        return functools.partial(_PRODUCTS[name], eqn, axes, self.graph)
+        return summed
 
     def _selected(self, select: ir.Eqn, axis: int, depth: int) -> _Sum | None:
         which, *cases = select.invars
@@ -123,35 +135,28 @@ def _kept(value: Any, axis: int, flags: Any) -> Any:
     return jnp.where(lax.broadcast_in_dim(each, value.shape, [axis]), value, jnp.zeros_like(value))
 
 
-def _dot(eqn: ir.Eqn, axes: Sequence[int], graph: Graph, values: ir.Values, flags: Any) -> Any:
-    signature = graph.axes[eqn]
+def _dot(eqn: ir.Eqn, signature: Signature, axes: Sequence[int], values: ir.Values, flags: Any) -> Any:
     label, (result,) = signature.operands[0][axes[0]], signature.results
     operands = [_kept(values.read(atom), axis, flags) for atom, axis in zip(eqn.invars, axes)]
     product = contract(eqn, operands, signature.operands, [name for name in result if name != label])
     return lax.expand_dims(product, [result.index(label)])
 
 
-def _convolution(eqn: ir.Eqn, axes: Sequence[int], graph: Graph, values: ir.Values, flags: Any) -> Any:
-    """Each lane is a group of features. Without groups, the features of all lanes are summed."""
-    image, kernel = (_kept(values.read(atom), axis, flags) for atom, axis in zip(eqn.invars, axes))
-    made, summed = eqn.params["dimension_numbers"].rhs_spec[:2]
-    apart = jnp.moveaxis(_split(kernel, made, eqn.params["feature_group_count"]), made, summed)
-    return ir.bind(eqn, [image, lax.collapse(apart, summed, summed + 2)], feature_group_count=1)[0]
+def _convolution(eqn: ir.Eqn, count: int, values: ir.Values, flags: Any) -> Any:
+    """Each lane is a group. Without groups, the lanes join the features that are summed."""
+    (batch, features, *_), (made, summed, *_), _ = eqn.params["dimension_numbers"]
+
+    def joined(atom: ir.Atom, grouped: int, target: int) -> Any:
+        apart = _split(_kept(values.read(atom), grouped, flags), grouped, count)
+        return lax.collapse(jnp.moveaxis(apart, grouped, target), target, target + 2)
+
+    image = joined(eqn.invars[0], batch if eqn.params["batch_group_count"] > 1 else features, features)
+    return ir.bind(eqn, [image, joined(eqn.invars[1], made, summed)], feature_group_count=1, batch_group_count=1)[0]
 
 
-def _scatter(eqn: ir.Eqn, axes: Sequence[int], graph: Graph, values: ir.Values, flags: Any) -> Any:
-    old, (table, indices, updates) = ir.Indexing.of(eqn), eqn.invars
-    pairs = [(own, partner) for own, partner in zip(old.batched, old.partners) if own != axes[0]]
-    new = dataclasses.replace(
-        old,
-        dropped=tuple(sorted([*old.dropped, axes[0]])),
-        batched=tuple(own for own, _ in pairs),
-        partners=tuple(partner for _, partner in pairs),
-    )
+def _scatter(eqn: ir.Eqn, axes: Sequence[int], values: ir.Values, flags: Any) -> Any:
+    new, (table, indices, updates) = ir.Indexing.of(eqn).unbatched(axes[0]), eqn.invars
     zeros = lax.slice_in_dim(ir.full_like(table, 0), 0, 1, axis=axes[0])
     operands = [zeros, values.read(indices), _kept(values.read(updates), axes[2], flags)]
     changed = {"dimension_numbers": new.for_scatter(), "unique_indices": False, "indices_are_sorted": False}
     return ir.bind(eqn, operands, **changed)[0]
-
-
-_PRODUCTS = {"dot_general": _dot, "conv_general_dilated": _convolution, "scatter-add": _scatter}

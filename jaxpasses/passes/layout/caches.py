@@ -13,6 +13,7 @@ from jaxpasses.analysis import families
 from jaxpasses.analysis.axes import moved_block
 from jaxpasses.analysis.families import WRITES
 from jaxpasses.analysis.graph import Graph
+from jaxpasses.analysis.marks import FLAGGED_ROWS
 
 # A value's axes, in the order in which they are stored.
 Order = tuple[int, ...]
@@ -52,6 +53,7 @@ class BufferGraph:
         self._dots: dict[ir.Var, list[ir.Eqn]] = collections.defaultdict(list)
         self._writes: list[tuple[ir.Eqn, list[int], int]] = []
         self._broadcasts: set[ir.Var] = set()
+        self._splits: dict[ir.Var, list[ir.Var]] = collections.defaultdict(list)
         self._read(graph)
 
     def caches(self) -> Iterator[Cache]:
@@ -59,6 +61,37 @@ class BufferGraph:
         for write, moving, runs in self._writes:
             if cache := self._first_product(write, moving, runs):
                 yield cache
+
+    def merged_caches(self) -> Iterator[tuple[Cache, tuple[int, int], list[ir.Var]]]:
+        """The caches whose last axis a product reads as heads and features, those two sizes, and all their values."""
+        for write, moving, runs in self._writes if self._splits else ():
+            values, last = self._sharing_last_axis(write.outvars[0]), len(ir.shape(write.outvars[0])) - 1
+            for split in (split for var in values for split in self._splits.get(var, ())):
+                heads = len(ir.shape(split)) - 2
+                if moving and last not in moving and self._is_batch_axis(split, heads):
+                    reads = runs * ir.size(split) / ir.size(write.outvars[0])
+                    yield Cache(write, moving[-1], last, ir.size(split), reads), ir.shape(split)[heads:], values
+                    break
+
+    def _sharing_last_axis(self, start: ir.Var) -> list[ir.Var]:
+        found, width = {start: None}, ir.shape(start)[-1]
+        for var in (queue := [start]):
+            for other, axes in self._links[var]:
+                is_last = axes.get(len(ir.shape(var)) - 1) == len(ir.shape(other)) - 1
+                if other not in found and is_last and ir.shape(other)[-1] == width:
+                    found[other] = None
+                    queue.append(other)
+        return list(found)
+
+    def _is_batch_axis(self, start: ir.Var, axis: int) -> bool:
+        seen = {start}
+        for var, own in (queue := [(start, axis)]):
+            if any(own in dot.params["dimension_numbers"][1][dot.invars.index(var)] for dot in self._dots[var]):
+                return True
+            onward = [(other, axes[own]) for other, axes in self._links[var] if other not in seen and own in axes]
+            seen.update(other for other, _ in onward)
+            queue += onward
+        return False
 
     def follow(self, start: ir.Var, order: Order) -> dict[ir.Var, Order]:
         """The order of each value that can be stored as `start` is."""
@@ -91,7 +124,7 @@ class BufferGraph:
             elif name == "dot_general":
                 for var in ir.variables(eqn.invars):
                     self._dots[var].append(eqn)
-            elif can_enter(eqn):
+            elif can_enter(eqn) and not FLAGGED_ROWS.is_on(eqn):
                 self._enter(eqn, graph)
 
     def _link_same_axes(self, eqn: ir.Eqn, graph: Graph) -> None:
@@ -111,6 +144,8 @@ class BufferGraph:
         old, (new,) = graph.axes[eqn].operands[0], graph.axes[eqn].results
         axes = {axis: new.index(label) for axis, label in enumerate(old) if label is not None and label in new}
         grows = eqn.primitive.name == "broadcast_in_dim" and ir.size(result) > ir.size(source)
+        if isinstance(source, ir.Var) and graph.scope.runs > 1 and _splits_last_axis(eqn):
+            self._splits[source].append(result)
         if grows:
             self._broadcasts.add(result)
         self._link(source, result, axes, both_ways=graph.scope.runs > 1 and not grows)
@@ -155,6 +190,14 @@ def can_enter(eqn: ir.Eqn) -> bool:
     """Whether the bodies of `eqn` can take a buffer in another order. A jit's shardings name the old axes."""
     shardings = [*eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ())]
     return eqn.primitive.name in NESTING and not any(isinstance(one, jax.sharding.Sharding) for one in shardings)
+
+
+def _splits_last_axis(eqn: ir.Eqn) -> bool:
+    if eqn.primitive.name != "reshape" or eqn.params["dimensions"] is not None:
+        return False
+    old, new = ir.shape(eqn.invars[0]), ir.shape(eqn.outvars[0])
+    is_static = ir.has_static_shape(eqn.outvars[0])
+    return is_static and len(new) > 2 and len(old) > 1 and min(new[-2:]) > 1 and old[-1] == new[-2] * new[-1]
 
 
 def _moving_axes(write: ir.Eqn, graph: Graph) -> list[int]:

@@ -15,6 +15,7 @@ from jaxpasses import ir
 from jaxpasses.analysis.families import WRITES
 from jaxpasses.analysis.marks import KV_CACHE
 from jaxpasses.passes.layout.caches import BufferGraph, Cache, Order
+from jaxpasses.passes.layout.merged_heads import with_heads_apart
 from jaxpasses.passes.layout.storage import Storage
 from jaxpasses.rewriting import Note, Pass, Refusal, Rewrite, Rule, Site
 from jaxpasses.rewriting.wording import named
@@ -43,12 +44,21 @@ class TransposeKVCache(Pass):
         if self.order is None and not layouts.reorders_caches(target):
             return []
         # A cache is followed from the outermost loop's body into all that it holds.
-        return [Rule(ir.LOOPS, self._propose, enters=lambda eqn: ir.trip_count(eqn) <= 1)]
+        proposers = self._split_heads, self._propose
+        return [Rule(ir.LOOPS, propose, enters=lambda eqn: ir.trip_count(eqn) <= 1) for propose in proposers]
+
+    def _split_heads(self, site: Site) -> Iterator[Rewrite]:
+        factors: dict[ir.Var, tuple[int, int]] = {}
+        for cache, sizes, values in BufferGraph(site.graph).merged_caches() if _may_hold_a_cache(site) else ():
+            is_plain = all(ir.has_static_shape(var) and ir.is_unsharded(var) for var in values)
+            if is_plain and not KV_CACHE.is_on(cache.write) and self._is_worth_it(cache, site):
+                factors |= dict.fromkeys(values, sizes)
+        if factors:
+            yield with_heads_apart(site.graph, factors, site.matches[0])
 
     def _propose(self, site: Site) -> Iterator[Rewrite | Refusal]:
         graph, loops = site.graph, site.matches
-        inside = set().union(*(ir.primitives_within(ir.Loop(eqn).body) for eqn in loops))
-        if "dot_general" not in inside or inside.isdisjoint(WRITES):
+        if not _may_hold_a_cache(site):
             return
         buffers = BufferGraph(graph)
         plans: dict[Cache, dict[ir.Var, Order]] = {}
@@ -73,18 +83,26 @@ class TransposeKVCache(Pass):
 
     def _order(self, cache: Cache, site: Site) -> Order | None:
         """How to store a cache, unless it is best left as it is."""
-        if not ir.has_static_shape(cache.var) or not ir.is_unsharded(cache.var):
+        if not ir.has_static_shape(cache.var) or not ir.is_unsharded(cache.var) or not self._is_worth_it(cache, site):
             return None
         shape = ir.shape(cache.var)
         present = tuple(range(len(shape)))
         if self.order is not None:
             order = _arranged(cache, self.order)
-            return order if order != present and cache.reads >= layouts.LEAST_READS_OF_A_GIVEN_ORDER else None
-        if cache.reads < layouts.LEAST_CACHE_READS or not site.pays(layouts.reordering(cache.var, site.target)):
-            return None
+            return order if order != present else None
         order = _arranged(cache, layouts.cache_order(feature_first=cache.feature < cache.sequence))
         # XLA drops an axis of size 1 before a product, and then copies the cache to write it twice.
         return order if order != present or 1 in shape else None
+
+    def _is_worth_it(self, cache: Cache, site: Site) -> bool:
+        if self.order is not None:
+            return cache.reads >= layouts.LEAST_READS_OF_A_GIVEN_ORDER
+        return cache.reads >= layouts.LEAST_CACHE_READS and site.pays(layouts.reordering(cache.var, site.target))
+
+
+def _may_hold_a_cache(site: Site) -> bool:
+    inside = set().union(*(ir.primitives_within(ir.Loop(eqn).body) for eqn in site.matches))
+    return "dot_general" in inside and not inside.isdisjoint(WRITES)
 
 
 def _arranged(cache: Cache, letters: str) -> Order:

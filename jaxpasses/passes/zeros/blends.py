@@ -1,8 +1,8 @@
 """A blend with a one-hot mask changes one row for each id. A part of `IndexOneHots`.
 
-    cache * (1 - hot) + new * hot         ->   cache.at[ids].set(new)
-    where(positions == ids, new, cache)   ->   the same
-    cache + new * hot                     ->   cache.at[ids].add(new)
+cache * (1 - hot) + new * hot         ->   cache.at[ids].set(new)
+where(positions == ids, new, cache)   ->   the same
+cache + new * hot                     ->   cache.at[ids].add(new)
 """
 
 from __future__ import annotations

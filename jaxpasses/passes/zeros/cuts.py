@@ -42,6 +42,13 @@ class Cut:
     labels: Sequence[Labels] = ()
     lead: int | None = None
 
+    @property
+    def regroups(self) -> bool:
+        """Whether it merges, splits or shifts the tied axes."""
+        sides = [self.operands[0], (self.eqn.outvars[0], self.results[0])] if self.operands else []
+        sizes = {tuple(size for size, tie in zip(ir.shape(atom), ties) if tie) for atom, ties in sides}
+        return self.eqn.primitive.name in _SHIFTING and len(sizes) > 1
+
     def is_sum(self, grid: Grid) -> bool:
         """Whether several positions of the grid add to one of the result."""
         return positions(self.results[0]) < grid.size
@@ -97,7 +104,7 @@ def _labelled(eqn: ir.Eqn, place: int, ties: Ties, grid: Grid, graph: Graph) -> 
     operand_labels: list[Any] = []
     for atom, names in zip(eqn.invars, signature.operands):
         # With one row in each group, the matrix is the larger operand.
-        is_shared = set(rows).isdisjoint(names) if rows else ir.size(atom) > ir.size(eqn.outvars[0])
+        is_shared = set(rows).isdisjoint(names) if rows else ir.size(atom) > grid.size * ir.size(eqn.outvars[0])
         view = graph.view(atom, Step.TRANSPOSE if eqn.primitive.name == "dot_general" and is_shared else Step.NONE)
         operand_labels.append(tuple(view.labels(names)))
         operands.append((view.source, ties_of(operand_labels[-1])))
@@ -174,4 +181,6 @@ def _shift(cut: Cut, operands: Sequence[Any], rows: int | None) -> Any:
     if eqn.primitive.name == "pad":
         return lax.pad(operands[0], operands[1], untied(eqn.params["padding_config"], (0, 0, 0)))
     strides = untied(eqn.params["strides"] or [1] * len(ties), 1)
-    return lax.slice(operands[0], untied(eqn.params["start_indices"], 0), untied(eqn.params["limit_indices"], rows), strides)
+    return lax.slice(
+        operands[0], untied(eqn.params["start_indices"], 0), untied(eqn.params["limit_indices"], rows), strides
+    )

@@ -13,6 +13,7 @@ from jax import lax
 from jaxpasses import ir
 from jaxpasses.analysis import counting, families
 from jaxpasses.analysis.graph import Graph
+from jaxpasses.analysis.marks import IN_RANGE
 from jaxpasses.analysis.masks import Mask
 from jaxpasses.analysis.parts import Rows
 from jaxpasses.analysis.restriction import Restriction
@@ -66,7 +67,8 @@ class HotRows:
         ids = jnp.broadcast_to(lax.slice_in_dim(ids, 0, 1, axis=axis) if ids.ndim else ids, sizes).ravel()
         ids = ids.astype(jnp.int32) if ids.dtype.itemsize < 4 else ids
         low, high = (jnp.asarray(limit, ids.dtype) for limit in (first, first + self.width - 1))
-        is_real = (ids >= low) & (ids <= high)
+        with IN_RANGE.scope():
+            is_real = (ids >= low) & (ids <= high)
         indices = [lax.broadcasted_iota(jnp.int32, self.shape, own).ravel() for own in range(len(self.shape))]
         indices[self.hot] = jnp.where(is_real, (ids - low).astype(jnp.int32), 0)
         return Rows(indices), is_real

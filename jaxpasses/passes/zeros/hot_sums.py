@@ -1,7 +1,7 @@
 """A sum or a product over a one-hot mask reads or writes one row for each id. A part of `IndexOneHots`.
 
-    one_hot(ids) @ table       ->   table[ids]
-    one_hot(ids).T @ updates   ->   zeros.at[ids].add(updates)
+one_hot(ids) @ table       ->   table[ids]
+one_hot(ids).T @ updates   ->   zeros.at[ids].add(updates)
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from jax import lax
 
 from jaxpasses import ir
 from jaxpasses.analysis.axes import Signature, contract
+from jaxpasses.analysis.marks import IN_RANGE
 from jaxpasses.analysis.parts import Rows
 from jaxpasses.analysis.restriction import Restriction
 from jaxpasses.passes.zeros.hot_rows import HotRows
@@ -38,7 +39,12 @@ def index_sum(eqn: ir.Eqn, site: Site) -> Proposal:
         found = _HotSum(eqn, graph.axes[eqn], side, hot, None if is_flags else hot.part_of(eqn.invars[side], graph))
         if set(found.labels).issubset(found.signature.results[0]):
             continue
-        reads = [hot.found.ids, *eqn.invars[:side], *eqn.invars[side + 1 :], *(found.part.inputs() if found.part else ())]
+        reads = [
+            hot.found.ids,
+            *eqn.invars[:side],
+            *eqn.invars[side + 1 :],
+            *(found.part.inputs() if found.part else ()),
+        ]
         what = "a scatter-add" if found.scatters else "a gather"
         return Rewrite.replaying(
             found.build,
@@ -93,7 +99,8 @@ class _HotSum:
             places = Rows([rows.indices[i] for i in written])
             total = places.put_real(ir.with_weak_type(zeros, False), range(len(written)), terms, is_real, adds=True)
         else:
-            terms = jnp.where(lax.broadcast_in_dim(is_real, terms.shape, [0]), terms, jnp.zeros_like(terms))
+            with IN_RANGE.scope():
+                terms = jnp.where(lax.broadcast_in_dim(is_real, terms.shape, [0]), terms, jnp.zeros_like(terms))
             terms = terms.reshape(*self.hot.shape, *terms.shape[1:])
             order = [*(self.labels[i] for i in written), *rest]
             total = lax.reduce_sum(terms, [i for i in range(len(self.labels)) if i not in written])
@@ -104,7 +111,8 @@ class _HotSum:
         eqn, own = self.eqn, self.signature.operands[self.side]
         own_names: list[Hashable] = [_ROW, *(name for name in own if name not in self.labels)]
         if self.part:
-            (factor,) = self.part.on_rows(values, rows)
+            with IN_RANGE.scope():
+                (factor,) = self.part.on_rows(values, rows)
         else:
             atom = eqn.invars[self.side]
             sizes = [size for name, size in zip(own, ir.shape(atom)) if name not in self.labels]

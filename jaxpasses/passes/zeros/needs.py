@@ -15,6 +15,8 @@ from jaxpasses.analysis.vanishing import PRODUCTS
 
 # Given zeros in the place of an operand, these make no NaN that they did not make before.
 _TAME = (families.VIEWS | PRODUCTS).union("add add_any convert_element_type neg reduce_sum select_n sub".split())
+# Where all that these operands choose among is zero, they make no difference.
+_STEERING = {("select_n", 0), ("scatter-add", 1)}
 _MOST_MASKS = 4
 
 
@@ -64,7 +66,7 @@ class Needs:
     def _visit(self, node: int) -> None:
         eqn, graph = self._graph.eqns[node], self._graph
         is_reached = not self._of_value.keys().isdisjoint(eqn.outvars)
-        if not is_reached and eqn.primitive.name not in PRODUCTS | {"div", "gather", "select_n"}:
+        if not is_reached and eqn.primitive.name not in PRODUCTS | {"div", "gather", "scatter-add", "select_n"}:
             return
         uses: dict[ir.Var, list[ByMask]] = {}
         for position, var in enumerate(eqn.invars):
@@ -103,6 +105,11 @@ def _made_by(eqn: ir.Eqn, position: int, graph: Graph) -> Iterator[Need]:
             yield Need(masking, Rest.ANYTHING)
     elif name == "gather" and position == 0 and (masking := Masking.of(masks.named_by(eqn, graph), operand)):
         yield Need(masking, Rest.ANYTHING)
+    elif (name, position) in _STEERING:
+        for zero in graph.zero_where(eqn.outvars[0]):
+            if zero.masking and zero.origin is not eqn:
+                masking = maskings.across(zero.masking, eqn, len(eqn.invars), position, graph)
+                yield from [Need(masking, Rest.ANYTHING)] if masking else []
 
 
 def _common(each: Iterable[ByMask]) -> ByMask:

@@ -91,7 +91,9 @@ class _Branch:
         flags = plan.grid.flags(values, plan.exceptions)
         needed = ((flags.sum(1, dtype=jnp.int32) + (size - 1)) // size).sum()
         on_flagged_rows = functools.partial(self._on_flagged_rows, flags, values.fork())
-        return lax.cond(needed <= self.chunks.most, on_flagged_rows, functools.partial(self._on_all_rows, values.fork()))
+        return lax.cond(
+            needed <= self.chunks.most, on_flagged_rows, functools.partial(self._on_all_rows, values.fork())
+        )
 
     def _on_all_rows(self, values: ir.Values) -> list[Any]:
         with ALL_LANES.scope():

@@ -98,7 +98,9 @@ class Priced:
         results = [var for var in graph.order.escaping(nodes) if var not in graph.order.results]
         cost = target.branch + lanes.counting(plan.grid.mask.size, target)
         cost += hoisting.storing_anew([*inputs, *results], graph, target)
-        loss = cost + hoisting.lost_conversions(nodes, graph, target)
+        # A value that crosses the branch cannot share its buffer with one on the other side.
+        crossing = [var for var in (*inputs, *results) if var in graph.order.node_of]
+        loss = cost + target.traffic(crossing) + hoisting.lost_conversions(nodes, graph, target)
         return Gain(priced.saving if priced.gainful_chunks > 0 else 0.0, cost, loss)
 
     def _on(self, target: Target) -> Priced:

@@ -17,8 +17,9 @@ from collections.abc import Hashable, Iterator, Sequence
 from jaxpasses import ir
 from jaxpasses.analysis import families, masks
 from jaxpasses.analysis.graph import Graph
-from jaxpasses.analysis.marks import ALL_LANES, ATTENTION_WINDOW, FLAGGED_LANES, FLAGGED_ROWS, PADDING
+from jaxpasses.analysis.marks import ALL_LANES, ATTENTION_WINDOW, FLAGGED_LANES, FLAGGED_ROWS, is_usually_on
 from jaxpasses.analysis.masks import Mask
+from jaxpasses.analysis.vanishing import PRODUCTS
 from jaxpasses.passes.zeros import placing
 from jaxpasses.passes.zeros.grids import Grid
 from jaxpasses.passes.zeros.planning import Plan, Planner
@@ -75,24 +76,28 @@ class SkipZeros(Pass):
                 unbounded += family
         for priced in unbounded:
             if self._has_share(priced.whole, rows.LEAST_SHARE_UNDER_A_BRANCH, site):
-                yield None if _ends_at_its_flags(priced.plan) else placing.under_a_branch(priced.keeping_products(), site)
+                yield (
+                    None if _ends_at_its_flags(priced.plan) else placing.under_a_branch(priced.keeping_products(), site)
+                )
 
     def _has_share(self, seconds: float, share: float, site: Site) -> bool:
         return not self.min_gain or site.share_of_program(seconds) >= share
 
     def _is_promising(self, grid: Grid, seconds: float, site: Site) -> bool:
         graph, source = site.graph, grid.mask.source
-        if not ir.is_unsharded(source) or ((maker := graph.producer(source)) and PADDING.is_on(maker)):
+        if not ir.is_unsharded(source) or ((maker := graph.producer(source)) and is_usually_on(maker)):
             return False
         # Most rows pass a fixed pattern, such as a triangle.
-        return not self.min_gain or (rows.is_worth_planning(seconds, grid.size, site.target) and source not in graph.constants)
+        return not self.min_gain or (
+            rows.is_worth_planning(seconds, grid.size, site.target) and source not in graph.constants
+        )
 
     def _plan(self, grids: Sequence[Grid], planner: Planner, fixed: set[int], site: Site) -> list[Priced]:
         """The best plan for each grid of one family, without overlaps."""
         family, siblings = [], len({(grid.mask, grid.picks) for grid in grids})
         for grid in grids:
             plans = (planner.plan(grouped, fixed) for grouped in planner.groupings(grid, site.timing.seconds))
-            options = [Priced(plan, site.target, siblings, self.chunk) for plan in plans if plan.stages]
+            options = [Priced(plan, site.target, siblings, self.chunk) for plan in plans if _is_ours(plan)]
             if self.min_gain:
                 options = [one for one in options if not one.costs.moves_too_much(one.whole, grid.size)]
             if options:
@@ -101,10 +106,21 @@ class SkipZeros(Pass):
         return family
 
 
+def _is_ours(plan: Plan) -> bool:
+    """`ComputeParts` serves a gather better, unless it picks among experts that all read the same rows."""
+    grid = plan.grid
+    if not plan.stages or not grid.mask.is_named or grid.picks:
+        return bool(plan.stages)
+    products = [cut for cut in plan.cuts.values() if cut.eqn.primitive.name in PRODUCTS - {"mul"}]
+    return bool(grid.group) and any(not any(map(grid.is_group, ties)) for cut in products for _, ties in cut.operands)
+
+
 def _ends_at_its_flags(plan: Plan) -> bool:
     """Whether only selects and products with the flags themselves read the work. `CompactLanes` serves those."""
     graph, grid = plan.graph, plan.grid
-    if grid.size < grid.mask.size or grid.group or plan.exceptions:
+    if grid.size < grid.mask.size or min(grid.groups, grid.rows) > 1 or plan.exceptions:
+        return False
+    if any(cut.regroups for cut in plan.cuts.values()):
         return False
     private: set[int] = set()
     for node in sorted(plan.cuts, reverse=True):

@@ -35,6 +35,7 @@ BATCHES = [
     (cases.decoding, 25),
     (cases.partial, 150),
     (cases.looping, 100),
+    (cases.masked, 100),
     (cases.pure(programs.shallow_programs), 400),
     (cases.pure(programs.shallow_programs, cases.TRANSFORMED), 250),
     (cases.pure(programs.shallow_programs, cases.BATCHED, is_dynamic=True), 60),

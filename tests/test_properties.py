@@ -39,6 +39,7 @@ BRANCHING = ["Simplify", "PruneSwitches", "FunctionalizeConds", "MergeConds"]
         pytest.param(
             cases.looping, 30, ["ExitEarly", "DropFinishedLanes", "HoistInvariants", "WriteInPlace"], 1, id="loops"
         ),
+        pytest.param(cases.masked, 12, ["SkipZeros", "IndexOneHots"], 1, id="zeros"),
         pytest.param(cases.effectful, 50, ["OutlineSubgraphs", "MergeConds"], 3, id="effects"),
         pytest.param(
             cases.decoding, 12, ["SplitStackedCarries", "WindowAttention", "TransposeKVCache"], 6, id="caches"

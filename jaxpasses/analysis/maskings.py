@@ -93,7 +93,7 @@ def by_label(ties: Ties, atom: ir.Atom, labels: Sequence[int | None], blocks: Ma
 
 def along(labelled: Mapping[int, Tie], atom: ir.Atom, labels: Sequence[int | None], blocks: Mapping[int, int]) -> Ties:
     return tuple(
-        labelled[label] if label in labelled and blocks[label] == size else None
+        labelled[label] if label is not None and label in labelled and blocks[label] == size else None
         for label, size in zip(labels, ir.shape(atom))
     )
 

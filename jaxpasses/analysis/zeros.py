@@ -119,8 +119,9 @@ def _made_by(eqn: ir.Eqn, graph: Graph) -> Iterator[Zero]:
     elif name in ("scatter", "scatter-add") and graph.constant(eqn.invars[0]) == 0:
         if masking := Masking.of(masks.named_by(eqn, graph), eqn.invars[0]):
             yield Zero(masking.mask.flag, masking, eqn, eqn.invars[1], multiplied=False)
-    elif name == "exp" and (masking := Masking.of(masks.left_by_filling(eqn.invars[0], graph), eqn.outvars[0])):
-        if tested := _tested_at_run_time(masking, eqn.outvars[0]):
+    elif name == "exp":
+        masking = Masking.of(masks.left_by_filling(eqn.invars[0], graph), eqn.outvars[0])
+        if masking and (tested := _tested_at_run_time(masking, eqn.outvars[0])):
             yield Zero(masking.mask.flag, tested, eqn, eqn.invars[0], multiplied=False)
 
 
@@ -150,7 +151,8 @@ def _follow(eqn: ir.Eqn, operands: Sequence[Zero | None], graph: Graph) -> Seque
         # A cotangent is multiplied by the divisor's reciprocal. Any other 0 / 0 must stay NaN.
         if masking and is_quotient and not ir.is_backward(eqn):
             masking = _tested_at_run_time(masking, eqn.outvars[0])
-        results.append(masking and Zero(zero.flag, masking, zero.origin, zero.operand, multiplied or is_quotient))
+        kept = dataclasses.replace(zero, masking=masking, multiplied=multiplied or is_quotient)
+        results.append(kept if masking else None)
     return results
 
 

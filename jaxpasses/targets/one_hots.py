@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from jaxpasses import ir
 from jaxpasses.analysis.graph import Graph
-from jaxpasses.targets import fusion, in_place, kernels
+from jaxpasses.targets import fusion, kernels
 from jaxpasses.targets.gain import Gain
 from jaxpasses.targets.target import Target
 
@@ -53,5 +53,5 @@ def writing(old: ir.Var, result: ir.Var, axes: Sequence[int], count: int, graph:
     cost = _KERNELS_TO_INDEX * target.kernel + count * (_TO_FIND * target.element + row.time_to_move(target))
     is_stored = timing.is_stored(fusion.fusion_of(graph.jaxpr.jaxpr).in_memory_as(old)) and timing.is_stored(result)
     if target.platform == "tpu" or not is_stored or kernels.is_never_in_place(old, target):
-        return Gain(0.0, cost)
+        return Gain(target.element, cost)
     return Gain(target.traffic([old, result]), cost)

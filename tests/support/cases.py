@@ -65,6 +65,7 @@ class Case:
     # Whether the cost model is told to take every chance, without which few tiny programs would change.
     is_forced: bool = True
     cache_order: str | None = None
+    # The trips between two tests of `ExitEarly`. A chunk of `SkipZeros` has one row more.
     every: int = 1
     # The primitives that `OutlineSubgraphs` leaves out, or None to leave out that pass.
     refused: frozenset | None = None
@@ -72,6 +73,8 @@ class Case:
     @property
     def passes(self):
         eager = [
+            passes.SkipZeros(chunk=self.every + 1, min_gain=0),
+            passes.IndexOneHots(min_gain=0),
             passes.ComputeParts(min_gain=0),
             passes.FunctionalizeConds(min_gain=0),
             passes.SplitStackedCarries(min_gain=0),
@@ -124,6 +127,11 @@ def pure(program=programs.pure_programs, around=((),), **fixed):
 BATCHED = [("vmap",), ("vmap",), ("grad", "vmap")]
 TRANSFORMED = [("vmap",), ("grad",), ("grad", "vmap")]
 partial = pure(programs.partial_programs, [(), (), ("grad",), ("vmap",)], payload="int32")
+masked = st.builds(
+    lambda case, every: dataclasses.replace(case, every=every),
+    pure(programs.masked_programs, [(), (), ("grad",)], payload="int32"),
+    st.integers(1, 4),
+)
 looping = st.builds(
     lambda case, every: dataclasses.replace(case, every=every),
     pure(programs.looping_programs, [(), (), ("vmap",), ("vmap",), ("grad",)]),

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 
-def _fixed(*shape):
+def fixed(*shape):
     return np.cos(np.arange(np.prod(shape), dtype=np.float32) ** 2).reshape(shape)
 
 
@@ -17,19 +17,19 @@ def _along(axis, value, default):
 
 def _product(x, axis, k):
     size = x.shape[axis]
-    return jnp.moveaxis(jnp.tanh(jnp.tensordot(x, _fixed(size, size + k % 2) / size**0.5, (axis, 0))), -1, axis)
+    return jnp.moveaxis(jnp.tanh(jnp.tensordot(x, fixed(size, size + k % 2) / size**0.5, (axis, 0))), -1, axis)
 
 
 def _convolution(x, axis, k):
     options = {"lhs_dilation": (1 + k // 4, 1), "rhs_dilation": (1 + k % 2, 1)}
-    kernel, padding = _fixed(1, 1, 3, 2).astype(x.dtype) / 2, [(2, 2), (k % 2, 1)]
+    kernel, padding = fixed(1, 1, 3, 2).astype(x.dtype) / 2, [(2, 2), (k % 2, 1)]
     image = jnp.moveaxis(x, axis, 1)[:, None]
     return jnp.moveaxis(lax.conv_general_dilated(image, kernel, (1 + k // 2 % 2, 1), padding, **options)[:, 0], 1, axis)
 
 
 def _flat(x, axis, k):
     rows = x.reshape(-1, x.shape[2]) if k % 2 else x.reshape(x.shape[0], -1)
-    return jnp.sin(rows @ _fixed(rows.shape[1], rows.shape[1]) / 4).reshape(x.shape)
+    return jnp.sin(rows @ fixed(rows.shape[1], rows.shape[1]) / 4).reshape(x.shape)
 
 
 def _scanned(x, axis, k):
@@ -43,7 +43,7 @@ def _scanned(x, axis, k):
 
 def _scaled(x, axis, k):
     offset = (k - 2) * (x.shape[axis] > 3)
-    matrix = jnp.diag(_fixed(x.shape[axis] - abs(offset)) + x[0, 0, 0], offset)
+    matrix = jnp.diag(fixed(x.shape[axis] - abs(offset)) + x[0, 0, 0], offset)
     return jnp.moveaxis(jnp.tensordot(x, matrix, (axis, k % 2)), -1, axis)
 
 
@@ -102,8 +102,8 @@ statements = st.tuples(st.just("parts"), _steps(WORK, 4), _steps(READERS, 2))
 
 def run(vector, n, work, readers):
     """A vector like the one given, which depends on every element that is read and on its position."""
-    x = jnp.sin(jnp.resize(vector, (3, 13, 8)) + 3 * _fixed(3, 13, 8))
+    x = jnp.sin(jnp.resize(vector, (3, 13, 8)) + 3 * fixed(3, 13, 8))
     for name, axis, k in work:
         x = WORK[name](x, axis, k)
     read = jnp.concatenate([READERS[name](x, axis, k, n).ravel() for name, axis, k in readers])
-    return jnp.sin(read @ _fixed(len(read), len(vector)) / max(len(read), 1) ** 0.5)
+    return jnp.sin(read @ fixed(len(read), len(vector)) / max(len(read), 1) ** 0.5)

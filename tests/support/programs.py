@@ -12,6 +12,7 @@ import decoders
 import jax
 import jax.numpy as jnp
 import loops
+import masked
 import numpy as np
 import parts
 from hypothesis import strategies as st
@@ -123,6 +124,11 @@ partial_programs = st.builds(
     st.lists(arithmetic, max_size=1),
     parts.statements,
     st.sampled_from([None] * 4 + ["scan", "vmap", "grad", "grad"]),
+)
+masked_programs = st.builds(
+    lambda statement, wraps: [functools.reduce(lambda inner, wrap: (wrap, [inner]), wraps, statement)],
+    masked.statements,
+    st.sampled_from([[], [], ["grad"], ["grad"], ["grad", "grad"], ["grad", "scan"], ["vmap"]]),
 )
 endings = st.tuples(
     st.sampled_from(["freeze", "mask", "schedule", "settle", "uneven", "layers", "ring"]), blocks(arithmetic, 0)
@@ -239,6 +245,8 @@ class Machine:
                 values[0] = decode(jnp.stack(values[:3]), *options)
             case "parts", work, readers:
                 values[0] = parts.run(values[0], self.scalars["m"], work, readers)
+            case "masked" | "experts" | "one_hot" as kind, *options:
+                values[0] = masked.run(values[0], self.scalars["m"], kind, *options)
             case "move", name:
                 values[3] = MOVES[name](values[3])
             case (("read" | "write" | "accumulate" | "log" | "pure_callback"), _, _) if not self.refs:

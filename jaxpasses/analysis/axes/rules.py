@@ -28,7 +28,7 @@ def has_rule(eqn: ir.Eqn) -> bool:
     return eqn.primitive.name in _RULES and not draws
 
 
-# The labels of a convolution's features: if their blocks are its groups, and if it has none, those made and those summed.
+# The labels of a convolution's features: if their blocks are its groups, and else those made and those summed.
 FEATURE_GROUPS, _FEATURES, _SUMMED_FEATURES = 1, 2, 3
 
 # The parameters that repeat a shape, and whether it is the first result's or the first operand's.

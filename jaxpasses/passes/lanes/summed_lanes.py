@@ -64,9 +64,9 @@ class _Search:
     def sum(self, atom: ir.Atom, axis: int, depth: int) -> _Sum:
         graph, eqn = self.graph, self.graph.producer(atom)
         is_private = isinstance(atom, ir.Var) and len(graph.users(atom)) == 1 and atom not in graph.order.results
-        if eqn and is_private and depth < _DEEPEST and len(eqn.outvars) == 1 and has_plain_arrays(eqn):
-            if found := self._through(eqn, axis, depth + 1):
-                return found
+        may_enter = eqn and is_private and depth < _DEEPEST and len(eqn.outvars) == 1 and has_plain_arrays(eqn)
+        if eqn and may_enter and (found := self._through(eqn, axis, depth + 1)):
+            return found
         self.reads.append(atom)
 
         def as_written(values: ir.Values, flags: Any) -> Any:

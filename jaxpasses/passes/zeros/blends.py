@@ -81,7 +81,7 @@ def _cleared(atom: ir.Atom, hot: HotRows, graph: Graph) -> ir.Atom | None:
             is_flags = isinstance(flags, ir.Var) and graph.range(flags).is_flag and not graph.terms[flags].uniform
             if is_flags and masks.flags_in(flags, graph, negated=True) == (hot.mask, hot.axes):
                 return old
-    if eqn and eqn.primitive.name == "select_n" and (blend := _selected(eqn, graph)):
-        if (blend.hot.mask, blend.hot.axes) == (hot.mask, hot.axes) and graph.constant(blend.new) == 0:
-            return blend.old
+    blend = _selected(eqn, graph) if eqn and eqn.primitive.name == "select_n" else None
+    if blend and (blend.hot.mask, blend.hot.axes) == (hot.mask, hot.axes) and graph.constant(blend.new) == 0:
+        return blend.old
     return None

@@ -76,7 +76,7 @@ def _shifted(eqn: ir.Eqn, ties: Ties, grid: Grid, graph: Graph) -> Cut | None:
     # No flags are joined on the way, so the mask may as well have just these.
     exact = dataclasses.replace(grid.mask, shape=(grid.size,), hot=None, is_chosen=False)
     before = maskings.across(Masking(exact, ties), eqn, len(eqn.invars), 0, graph)
-    own = before and grid.covered_by(Masking(grid.mask, before.ties, grid.picks))
+    own = grid.covered_by(Masking(grid.mask, before.ties, grid.picks)) if before else None
     return None if own is None else Cut(eqn, [(eqn.invars[0], own), *((atom, ()) for atom in eqn.invars[1:])], [ties])
 
 

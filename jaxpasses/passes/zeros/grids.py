@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -73,7 +74,7 @@ class Grid:
         kept = [*filter(None, [self.group]), *self._row_spans()]
         edges = {1, mask.size}.union(*((tie.stride, tie.stride * tie.size) for tie in (*kept, *self.picks)))
         strides = sorted(edges, reverse=True)
-        flags = flags.reshape([outer // inner for outer, inner in zip(strides, strides[1:])])
+        flags = flags.reshape([outer // inner for outer, inner in itertools.pairwise(strides)])
         for pick in self.picks:
             flags = lax.slice_in_dim(flags, pick.start, pick.start + 1, axis=strides.index(pick.stride) - 1)
         axes = [strides.index(tie.stride) - 1 for tie in kept]

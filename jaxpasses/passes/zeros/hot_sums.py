@@ -126,7 +126,7 @@ class _HotSum:
         other_names: list[Hashable] = [_ROW, *(name for name in other_labels if name not in self.labels)]
         if self.part is None:
             return other, other_names
-        names = [_ROW, *(name for name in self.signature.results[0] if name not in self.labels)]
+        names: list[Hashable] = [_ROW, *(name for name in self.signature.results[0] if name not in self.labels)]
         return contract(eqn, [ir.varying_like(factor, eqn.invars), other], [own_names, other_names], names), names
 
 

@@ -35,7 +35,7 @@ class Need:
 
     def joined(self, other: Need) -> Need | None:
         masking = self.masking.joined(other.masking)
-        return masking and Need(masking, min(self.rest, other.rest))
+        return Need(masking, min(self.rest, other.rest)) if masking else None
 
 
 # A value is needed only where all of these say so.
@@ -82,7 +82,7 @@ class Needs:
                 self._by_reader.setdefault(var, {})[node] = common
 
     def _handed_back(self, eqn: ir.Eqn, position: int) -> ByMask:
-        graph, name, each = self._graph, eqn.primitive.name, []
+        graph, name, each = self._graph, eqn.primitive.name, list[ByMask]()
         is_tame = name in _TAME or (name == "div" and position == 0)
         for i, var in enumerate(eqn.outvars):
             if not graph.order.is_read(var):

@@ -49,7 +49,7 @@ class Plan:
 
     Attributes:
         exceptions: The values that widen its mask at run time.
-        may_keep: Whether a product is kept for later stages, and not computed again. The number of chunks needs a bound.
+        may_keep: Whether products are kept for later stages, which needs a bound on the number of chunks.
     """
 
     graph: Graph
@@ -67,7 +67,7 @@ class Plan:
         node = self.graph.order.node_of.get(part[0]) if isinstance(part[0], ir.Var) else None
         if node not in self.cuts or self.cuts[node].is_sum(self.grid):
             return False
-        return part in zip(self.graph.eqns[node].outvars, self.cuts[node].results)
+        return part in list(zip(self.graph.eqns[node].outvars, self.cuts[node].results))
 
     def is_stored(self, var: ir.Var) -> bool:
         """Whether something reads a cut's result whole."""

@@ -89,7 +89,7 @@ class Priced:
 
     def gain(self, target: Target) -> Gain:
         priced = self._on(target)
-        return Gain(priced.saving, priced.costs.start)
+        return Gain(max(priced.saving, target.element), priced.costs.start)
 
     def gain_under_a_branch(self, target: Target) -> Gain:
         priced, plan, graph = self._on(target), self.plan, self.plan.graph
@@ -101,7 +101,7 @@ class Priced:
         # A value that crosses the branch cannot share its buffer with one on the other side.
         crossing = [var for var in (*inputs, *results) if var in graph.order.node_of]
         loss = cost + target.traffic(crossing) + hoisting.lost_conversions(nodes, graph, target)
-        return Gain(priced.saving if priced.gainful_chunks > 0 else 0.0, cost, loss)
+        return Gain(max(priced.saving * (priced.gainful_chunks > 0), target.element), cost, loss)
 
     def _on(self, target: Target) -> Priced:
         return self if target is self.target else dataclasses.replace(self, target=target)

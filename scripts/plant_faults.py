@@ -26,6 +26,8 @@ FAULTS = {
         "assuming(index, count - 1 - body.index)",
     ),
     "ComputeParts": ("passes/parts/shifts.py", "start=span.start - low", "start=span.start + low"),
+    "SkipZeros": ("passes/zeros/chunks.py", "lax.iota(jnp.int32, size) < count", "lax.iota(jnp.int32, size) <= count"),
+    "IndexOneHots": ("passes/zeros/hot_rows.py", "(ids <= high)", "(ids < high)"),
     "HoistInvariants": ("passes/loops/summed_cotangents.py", "total + values[var] for", "values[var] for"),
     "DropFinishedLanes": (
         "passes/lanes/lane_loops.py",

@@ -22,6 +22,7 @@ from jaxpasses import explain, optimize, passes
 COLLECTIVE = re.compile(r" (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)(?:-start)?\(")
 # These could add communication where XLA splits arrays by itself.
 NEED_SHARD_MAP = {"WindowAttention", "CompactLanes", "NarrowSelects", "ComputeParts", "DropFinishedLanes", "ExitEarly"}
+NEED_SHARD_MAP |= {"SkipZeros", "IndexOneHots"}
 
 
 def collectives(compiled):
@@ -82,7 +83,7 @@ def test_every_pass_lowers_for_accelerators_under_their_own_costs(name, platform
     args = firing.ARGS[0], jax.ShapeDtypeStruct((2**17, 64) if fun is firing.decoder else (2**15, 2**13), np.float32)
     fast = optimize(fun, passes=chosen, verify=True)
     report = explain(fast, platform=platform)(*args)
-    assert report.after is not report.before
+    assert (report.after is report.before) == ((name, platform) == ("IndexOneHots", "tpu"))
     ours, plain = (jax.export.export(jitted, platforms=[platform])(*args) for jitted in (fast, jax.jit(fun)))
     assert ours.out_avals == plain.out_avals and ours.platforms == (platform,)
 

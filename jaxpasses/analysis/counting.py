@@ -34,6 +34,8 @@ class OneHot(NamedTuple):
 
 def one_hot(flags: ir.Atom, graph: Graph) -> OneHot | None:
     test = graph.producer(flags)
+    if test and test.primitive.name == "pvary":
+        test = graph.producer(graph.view(test.invars[0], Step.COPY).source)
     if test is None or test.primitive.name != "eq":
         return None
     for ids, positions in (test.invars, test.invars[::-1]):
@@ -82,7 +84,7 @@ def _count_made(atom: ir.Atom, graph: Graph) -> Count | None:
     name = eqn.primitive.name
     if name == "iota":
         return Count(eqn.params["dimension"], 0)
-    if name == "convert_element_type":
+    if name in ("convert_element_type", "pvary"):
         return count_of(eqn.invars[0], graph)
     if name in ("add", "sub"):
         left, right = eqn.invars

@@ -328,6 +328,51 @@ def reparametrized_rnn():
     return Workload(jax.grad(loss), (random(200, 200), random(100, 200)))
 
 
+def token_losses(head, x, labels):
+    return -jnp.take_along_axis(jax.nn.log_softmax(x @ head), labels[:, None], 1)[:, 0]
+
+
+def masked_training():
+    """A language model's head, of whose positions one in seven counts."""
+
+    def loss(head, x, labels, mask):
+        return (token_losses(head, x, labels) * mask).sum() / mask.sum()
+
+    args = random(256, 8000) / 16, random(512, 256), jnp.arange(512) * 7, (jnp.arange(512) % 7 == 0).astype(float)
+    return Workload(jax.value_and_grad(loss, (0, 1)), args)
+
+
+EXPERTS = 8
+
+
+def route(router, x):
+    scores, chosen = lax.top_k(x @ router, 2)
+    return jax.nn.softmax(scores), chosen
+
+
+def expert(x, up, down):
+    return jax.nn.gelu(x @ up) @ down
+
+
+def expert_training():
+    """All experts run on all tokens, and the gates zero six of eight."""
+
+    def loss(params, x):
+        gates, chosen = route(params[0], x)
+        dense = (jax.nn.one_hot(chosen, EXPERTS) * gates[..., None]).sum(1)
+        return jnp.square(jnp.einsum("te,etd->td", dense, jax.vmap(expert, (None, 0, 0))(x, *params[1:]))).mean()
+
+    params = random(256, EXPERTS) / 16, random(EXPERTS, 256, 512) / 16, random(EXPERTS, 512, 256) / 23
+    return Workload(jax.grad(loss), (params, random(1024, 256)))
+
+
+def one_hot_lookup():
+    def loss(table, ids):
+        return jnp.sin(jax.nn.one_hot(ids, len(table)) @ table).sum()
+
+    return Workload(jax.grad(loss), (random(8000, 256), jnp.arange(512) * 11))
+
+
 GPT2_PROMPT, GPT2_LENGTH = 3, 48
 
 
@@ -359,6 +404,7 @@ GROUPS = {
     "lanes": [vmapped_cond, vmapped_append, vmapped_history, craftax_64_worlds],
     "parts": [last_position, gradient_of_rows, leverages, thinned_simulation, best_matches],
     "loops": [masked_iteration, mandelbrot, shuffle_in_place, reparametrized_rnn],
+    "zeros": [masked_training, expert_training, one_hot_lookup],
     "decode": [flax_decode, flax_decode_bfloat16, one_step_per_call, restacked_caches, scanned_layers, distilgpt2],
     "neutral": [optax_adam, cartpole, warm_call],
 }

@@ -256,6 +256,47 @@ def _cond(spec, flag, x, w):
     return lax.cond(~flag, *arms[::-1], x, w) if spec.negated else lax.cond(flag, *arms, x, w)
 
 
+def masked_gradient(spec, flags, x, w, _):
+    def loss(x, w):
+        y = row_select(spec, flags, x, w, _) if spec.other != "zeros" else ARMS[spec.arm](x, w) * flags[:, None]
+        return jnp.square(y.astype(float)).mean()
+
+    return _derivatives(spec, loss, x, w)
+
+
+def mixture_of_experts(spec, flags, x, w, _):
+    """With all flags set, every token goes to the same two experts."""
+    stack, arm = w * (1 + jnp.arange(8, dtype=w.dtype)[:, None, None] / 8), ARMS[spec.arm]
+
+    def mixed(x, stack):
+        scores, chosen = lax.top_k(x[:, :8] + 9 * flags[:, None] * (jnp.arange(8) < 2), 2)
+        gates = (jax.nn.one_hot(chosen, 8, dtype=x.dtype) * jax.nn.softmax(scores)[..., None]).sum(1)
+        if spec.other == "same":
+            return jnp.einsum("te,etd->td", gates, jax.vmap(arm, (None, 0))(x, stack))
+        return sum(gates[:, e, None] * arm(x, stack[e]) for e in range(8))
+
+    if spec.other == "zeros":
+        return mixed(x, stack)
+    return _derivatives(spec, lambda *args: jnp.square(mixed(*args).astype(float)).mean(), x, stack)
+
+
+def one_hot(spec, flags, x, w, i):
+    """Ids are out of range where no flag is set."""
+    hot = jax.nn.one_hot(jnp.where(flags, (7 * jnp.arange(len(x)) + i) % len(w), -1), len(w), dtype=x.dtype)
+    if spec.other == "same":
+        return x * (1 - hot) + w[0, 0] * hot
+    if spec.other == "zeros":
+        return x + hot @ w
+    return _derivatives(spec, lambda x, w: jnp.sin(hot @ w * (hot * x).sum(1, keepdims=True)).sum(), x, w)
+
+
+def _derivatives(spec, loss, x, w):
+    """The gradient or, if negated, a product with the Hessian, in the shape of `x`."""
+    gradient = jax.grad(loss, (0, 1))
+    by_x, by_w = jax.jvp(gradient, (x, w), (x, w))[1] if spec.negated else gradient(x, w)
+    return x + by_x + by_w.reshape(-1, x.shape[1]).mean(0)
+
+
 KINDS = {
     kind.__name__: kind
     for kind in [
@@ -282,6 +323,9 @@ KINDS = {
         fixed_count,
         uneven_loop,
         reread_carry,
+        masked_gradient,
+        mixture_of_experts,
+        one_hot,
         invariant_layers,
     ]
 }

@@ -300,3 +300,34 @@ def reparametrized_rnn(root, inputs):
         return benchmark.linear_recurrence(lambda: transition, inputs)
 
     return jax.grad(loss)(root)
+
+
+@twin
+def masked_training(head, x, labels, mask):
+    (rows,) = jnp.nonzero(mask, size=80, fill_value=1)
+
+    def loss(head, x):
+        return (benchmark.token_losses(head, x[rows], labels[rows]) * mask[rows]).sum() / mask.sum()
+
+    return jax.value_and_grad(loss, (0, 1))(head, x)
+
+
+@twin
+def expert_training(params, x):
+    """Each expert has room for a quarter more than an even share of the tokens."""
+    room = len(x) * 2 // benchmark.EXPERTS * 5 // 4
+
+    def loss(params):
+        gates, chosen = benchmark.route(params[0], x)
+        hits = chosen == jnp.arange(benchmark.EXPERTS)[:, None, None]
+        rows = jax.vmap(lambda hit: jnp.nonzero(hit, size=room, fill_value=len(x))[0])(hits.any(2))
+        shares = jnp.take_along_axis((hits * gates).sum(2), rows, 1, mode="fill", fill_value=0)
+        y = jax.vmap(benchmark.expert)(x[rows], *params[1:]) * shares[..., None]
+        return jnp.square(jnp.zeros_like(x).at[rows].add(y, mode="drop")).mean()
+
+    return jax.grad(loss)(params)
+
+
+@twin
+def one_hot_lookup(table, ids):
+    return jnp.zeros_like(table).at[ids].add(jnp.cos(table[ids]))

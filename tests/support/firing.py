@@ -36,6 +36,14 @@ def per_lane(level, x):
     return jnp.where(x[:, :1] > level / 5, dear(x), x)
 
 
+def masked_gradient(level, x):
+    return jax.grad(lambda x: jnp.sin(per_lane(level, x).cumsum(1)).sum())(x)
+
+
+def one_hot_product(level, x):
+    return jnp.einsum("bi,bij->bj", jax.nn.one_hot(x.argmax(1) + level, x.shape[1]), x[:, :, None] * x[:, None])
+
+
 def selected_write(level, x):
     return jnp.where(x[:, :1] > 0, x.at[jnp.arange(len(x)), (level + jnp.arange(len(x))) % 16].set(7), x)
 
@@ -90,6 +98,8 @@ PROGRAMS = {
     "ShareOperands": (passes.ShareOperands(), vmapped_cond),
     "PruneSwitches": (passes.PruneSwitches(), decided),
     "ComputeParts": (passes.ComputeParts(min_gain=0), last_row),
+    "SkipZeros": (passes.SkipZeros(chunk=2, min_gain=0), masked_gradient),
+    "IndexOneHots": (passes.IndexOneHots(min_gain=0), one_hot_product),
     "HoistInvariants": (passes.HoistInvariants(min_gain=0), layers_in_a_loop),
     "DropFinishedLanes": (passes.DropFinishedLanes(chunk=2), uneven_lanes),
     "WriteInPlace": (passes.WriteInPlace(min_gain=0), swapping),

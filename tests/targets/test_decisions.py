@@ -136,6 +136,17 @@ def cross_attention(width):
     return fun, floats(8, width), floats(width, width), floats(4, width, width)
 
 
+def masked_training(rows, width):
+    def loss(w, x, mask):
+        return (layers(x, w).sum(1) * mask).sum()
+
+    return jax.grad(loss), floats(width, width), floats(rows, width), flags(rows)
+
+
+def one_hot_lookup(rows, words):
+    return lambda ids, table: jax.nn.one_hot(ids, words) @ table, floats(rows, dtype=jnp.int32), floats(words, 512)
+
+
 # The program, and the passes that change it on CPU, GPU and TPU.
 DECISIONS = {
     "tiny_select": (scalar_select(2, 4), "", "", ""),
@@ -147,6 +158,11 @@ DECISIONS = {
     "lanes_in_a_long_model": (lane_select(512, 256, others=60), "", "", ""),
     "lanes_in_three_branches": (nested_lane_select(3), "CompactLanes", "", ""),
     "lanes_in_four_branches": (nested_lane_select(4), "", "", ""),
+    "tiny_masked_training": (masked_training(8, 4), "", "", ""),
+    "small_masked_training": (masked_training(512, 256), "SkipZeros", "", ""),
+    "large_masked_training": (masked_training(65536, 4096), *["SkipZeros"] * 3),
+    "short_one_hot": (one_hot_lookup(4096, 4), "", "", ""),
+    "long_one_hot": (one_hot_lookup(4096, 32000), "IndexOneHots", "IndexOneHots", ""),
     "tiny_part": (last_row(4, 8), "", "", ""),
     "small_part": (last_row(256, 128), "ComputeParts", "", ""),
     "large_part": (last_row(4096, 2048), *["ComputeParts"] * 3),

@@ -271,3 +271,16 @@ def test_a_short_loop_of_small_kernels_ends_before_its_lanes_are_gathered():
     axes = [0 if ir.shape(atom)[:1] == (64,) else None for atom in loop.eqn.invars]
     schedule = finished_lanes.schedule(loop, 64, axes, for_platform("cpu"))
     assert schedule.most and 10 <= schedule.start <= 45
+
+
+def test_a_convolution_that_moves_into_a_branch_gets_its_features_last():
+    def loss(kernel, x, flag):
+        return jnp.where(flag, jnp.tanh(lax.conv(x, kernel, (1, 1), "SAME")), x).sum()
+
+    args = normal(0, 16, 16, 3, 3) / 12, normal(1, 8, 16, 12, 10), True
+    fast = optimize(jax.value_and_grad(loss, (0, 1)))
+    assert has_branch(fast, *args)
+    assert set(re.findall(r"dim_numbers = (\S+ \S+ \S+ \S+ \S+ \S+ \S+ \S+ \S+ \S+)", fast.lower(*args).as_text())) == {
+        "[b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f],"
+    }
+    assert_close(fast(*args), jax.value_and_grad(loss, (0, 1))(*args))

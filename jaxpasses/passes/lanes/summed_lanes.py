@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxpasses import ir
+from jaxpasses.analysis import families
 from jaxpasses.analysis.axes import Signature, contract
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.views import Step, View
@@ -24,7 +25,7 @@ from jaxpasses.passes.lanes.copies import has_plain_arrays
 from jaxpasses.rewriting import Proposal, Rewrite, Site
 from jaxpasses.targets import lanes
 
-_LINEAR = frozenset("add add_any concatenate copy neg reshape rev slice squeeze sub transpose".split())
+_LINEAR = families.REARRANGING.union("add add_any concatenate convert_element_type copy neg rev slice sub".split())
 _DEEPEST = 32
 
 # Gives a sum over the lanes, whose axis stays with size 1. The flags say which lanes count, or are None for all.
@@ -84,7 +85,12 @@ class _Search:
             has_lanes = groups == [1, self.count] and axis == eqn.params["dimension_numbers"].out_spec[1]
             return self._product(eqn, functools.partial(_convolution, eqn, self.count)) if has_lanes else None
         label = signature.results[0][axis]
-        if label is None or signature.blocks[label] % self.count or any(label not in x for x in signature.operands):
+        if label is None or signature.blocks[label] % self.count or not ir.has_dtype(eqn.invars[0], jnp.inexact):
+            return None
+        if name == "pad" and self.graph.constant(eqn.invars[1]) == 0:
+            inner = self.sum(eqn.invars[0], axis, depth)
+            return lambda *args: ir.bind(eqn, [inner(*args), ir.full_like(eqn.invars[1], 0)])[0]
+        if any(label not in labels for labels in signature.operands):
             return None
         axes = [labels.index(label) for labels in signature.operands]
         if name in _LINEAR:

@@ -224,9 +224,13 @@ class Planner:
         return cut, maskings
 
     def _leave_small_work(self, found: dict[int, Cut], grid: Grid) -> None:
-        order = self._graph.order
         for node in sorted(found):
-            eqn = order.eqns[node]
-            is_small = all(ir.size(atom) <= _FEW_ELEMENTS * grid.mask.size for atom in (*eqn.invars, *eqn.outvars))
-            if is_small and not ir.bodies(eqn) and found.keys().isdisjoint(order.before[node]):
+            if _is_small(found[node], grid) and found.keys().isdisjoint(self._graph.order.before[node]):
                 del found[node]
+
+
+def _is_small(cut: Cut, grid: Grid) -> bool:
+    eqn, most = cut.eqn, max(grid.mask.size, _FEW_ELEMENTS * grid.size)
+    widths = ([size for size, tie in zip(ir.shape(atom), ties) if size > 1 and not tie] for atom, ties in cut.operands)
+    reads_a_matrix = eqn.primitive.name == "dot_general" and any(len(sizes) > 1 for sizes in widths)
+    return not reads_a_matrix and not ir.bodies(eqn) and all(ir.size(x) <= most for x in (*eqn.invars, *eqn.outvars))

@@ -103,3 +103,30 @@ def test_a_loop_is_rebuilt_once_for_all_its_weights():
         return max(len(eqn.source_info.traceback.frames) for eqn in ir.walk(after))
 
     assert deepest_traceback(12) == deepest_traceback(2)
+
+
+def convolve(x, w):
+    return lax.conv(x.reshape(1, 2, 8, 8), w[:32, :50].reshape(32, 2, 5, 5), (4, 4), "SAME").ravel()
+
+
+@pytest.mark.parametrize("arm", [lambda x, w: jnp.tanh(x @ w) @ w.T, convolve, lambda x, w: w[x.argmax()] * x])
+def test_the_gradient_of_shared_weights_is_not_built_for_each_lane(arm):
+    def loss(w, x):
+        return jnp.sin(jax.vmap(lambda p, x: lax.cond(p, arm, lambda x, w: jnp.zeros_like(x), x, w))(FLAGS, x)).sum()
+
+    after = rewritten(SHARE, jax.grad(loss), W, LANES, differentiable=False)
+    assert all(eqn.params["batch_group_count"] == 1 for eqn in find(after, "conv_general_dilated"))
+    if arm is not convolve:
+        made = [eqn.outvars[0] for eqn in ir.walk(after) if eqn.primitive.name in ("dot_general", "scatter-add")]
+        assert max(map(ir.size, made)) == W.size
+    # A NaN in a lane that takes the other arm stays out of the sum.
+    spoiled = jnp.where(FLAGS[:, None], LANES, jnp.nan)
+    assert_agree(SHARE, jax.grad(loss), (W, LANES), (W, spoiled), differentiable=False)
+
+
+def test_gradients_that_are_also_read_for_each_lane_stay():
+    def fun(x):
+        each = jnp.einsum("bi,bj->bij", x, x)
+        return each.sum(0), each.max()
+
+    assert not refusal(SHARE, fun, LANES)

@@ -185,3 +185,28 @@ def test_one_step_per_call_writes_the_donated_cache_in_place():
     entry = compiled.as_text().partition("ENTRY")[2]
     assert "conditional(" in entry
     assert not [line for line in entry.splitlines() if "1024" in line.partition("(")[0] and " copy(" in line]
+
+
+@pytest.mark.parametrize("layers", ["one", "stacked"])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda cache, x, i: lax.dynamic_update_slice(cache, x[:, None], (0, i, 0)),
+        lambda cache, x, i: cache.at[jnp.arange(BATCH), i + jnp.arange(BATCH)].set(x),
+    ],
+)
+def test_merged_heads(write, layers):
+    def layer(x, cache, i):
+        cache = write(cache, x.reshape(BATCH, -1), i)
+        return einsums(x, cache.reshape(CACHE), cache.reshape(CACHE), jnp.arange(LENGTH) <= i), cache
+
+    def one_token(cache, x, i):
+        return (layer(x, cache, i) if layers == "one" else lax.scan(lambda x, c: layer(x, c, i), x, cache))[::-1]
+
+    def fun(tokens, cache):
+        return lax.scan(lambda cache, x: one_token(cache, *x), cache, (tokens, jnp.arange(len(tokens))))
+
+    stack = () if layers == "one" else (2,)
+    args = TOKENS, normal(1, *stack, BATCH, LENGTH, HEADS * DIM)
+    assert carried(rewritten(PASS, fun, *args)) == {(*stack, *BHSD)}
+    assert_agree(PASS, fun, args)

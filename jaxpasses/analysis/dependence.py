@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import heapq
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from jaxpasses import ir
 from jaxpasses.analysis import effects, memo
@@ -91,6 +91,20 @@ class Dependences:
             if not reaching.isdisjoint(self.after[node]):
                 reaching.add(node)
         return reaching - ends
+
+    def levels(self, nodes: Iterable[int], is_beside: Callable[[int, int], bool]) -> dict[int, int]:
+        """Sort some nodes into loops. For them and all between them, this gives how many loops must have ended first.
+
+        Args:
+            is_beside: Whether a node can run in the same loop as an earlier one that it reads.
+        """
+        inside, levels = set(nodes), dict[int, int]()
+        for node in sorted(self.between(inside) | inside):
+            levels[node] = 0
+            for earlier in levels.keys() & self.before[node]:
+                must_end = earlier in inside and not (node in inside and is_beside(node, earlier))
+                levels[node] = max(levels[node], levels[earlier] + must_end)
+        return levels
 
     def loop_invariant(self, inputs: Iterable[ir.Var]) -> set[int]:
         """The pure nodes that depend on nothing but `inputs` and constants."""

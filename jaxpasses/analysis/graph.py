@@ -38,6 +38,8 @@ class Graph:
         self.outer = outer
         self.scope: ir.Scope = outer[0].scope.enter(outer[1]) if outer else ir.Scope(in_callers_loop=in_callers_loop)
         self.has_looked_outside = False
+        # Whether it has read more of the code around it than `known_inputs` says.
+        self.has_read_outer_values = False
 
     def constant(self, atom: ir.Atom) -> float | None:
         """The number that every element of `atom` holds, or None if there is no such number or it is not known."""

@@ -7,13 +7,16 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 from jax import lax
 
 from jaxpasses import ir
 from jaxpasses.analysis.marks import ALL_LANES
+
+if TYPE_CHECKING:
+    from jaxpasses.analysis.graph import Graph
 
 # Where each of the cut axes lies in a value. None if the value does not have it.
 Axes = tuple[int | None, ...]
@@ -82,6 +85,20 @@ def spread(flags: Any, shape: Sequence[int], axes: Sequence[int]) -> Any:
     """Broadcast `flags` so that its dimensions lie at `axes`."""
     order = sorted(range(len(axes)), key=axes.__getitem__)
     return lax.broadcast_in_dim(lax.transpose(flags, order), shape, sorted(axes))
+
+
+def zeros_for_sums(var: ir.Var) -> Any:
+    """A product sums narrow floats as float32, and so must a loop that adds up its parts."""
+    zeros = ir.with_weak_type(ir.full_like(var, 0), False)
+    return zeros.astype(jnp.float32) if ir.has_dtype(var, jnp.floating) and ir.dtype(var).itemsize < 4 else zeros
+
+
+def reading_order(var: ir.Var, graph: Graph) -> list[int]:
+    """The order of axes that the one reader of a value wants. XLA folds a transpose into a product, but not a loop."""
+    order = list(range(len(ir.shape(var))))
+    while len(users := graph.users(var)) == 1 and users[0].primitive.name == "transpose":
+        var, order = users[0].outvars[0], [order[axis] for axis in users[0].params["permutation"]]
+    return order
 
 
 def list_flagged(flags: Any, length: int) -> Any:

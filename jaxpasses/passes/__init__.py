@@ -1,5 +1,6 @@
 """The built-in passes. Each is a callable `(jaxpr, context) -> jaxpr`."""
 
+from jaxpasses.passes.attention.block_attention import BlockAttention
 from jaxpasses.passes.attention.window_attention import WindowAttention
 from jaxpasses.passes.branches.functionalize_conds import FunctionalizeConds
 from jaxpasses.passes.branches.merge_conds import MergeConds
@@ -27,6 +28,7 @@ DEFAULT = (
     SkipZeros(),
     IndexOneHots(),
     ComputeParts(),
+    BlockAttention(),
     HoistInvariants(),
     FunctionalizeConds(),
     MergeConds(),
@@ -43,6 +45,7 @@ DEFAULT = (
 
 __all__ = [
     "DEFAULT",
+    "BlockAttention",
     "CompactLanes",
     "ComputeParts",
     "DropFinishedLanes",

@@ -71,6 +71,8 @@ class Driver:
             graphs.append(self._apply(rule, graphs[-1]))
         result = graphs[-1].jaxpr if is_inside_first else self._descend(graphs[-1], rules, name, done)
 
+        if any(one.has_read_outer_values for one in graphs):
+            return result
         known = graph.known_inputs if any(one.has_looked_outside for one in graphs) else None
         if result is jaxpr:
             idle.append(known)

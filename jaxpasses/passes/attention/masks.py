@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxpasses import ir
 from jaxpasses.analysis import families, views
+from jaxpasses.analysis.bounds import bounds
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.marks import PADDING
 
@@ -31,12 +32,25 @@ class Mask:
     Attributes:
         hidden_when: For a select's predicate, the value that hides. For a bias, None.
         sign: -1 for a bias that is subtracted.
+        places: For each axis of `operand`, that of the softmax along which it lies, if any.
     """
 
     operand: ir.Var
     axis: int
     hidden_when: bool | None
     sign: int = 1
+    places: tuple[int | None, ...] = ()
+
+    def shows(self, value: Any) -> Any:
+        """Where a value of `operand` hides nothing."""
+        if self.hidden_when is not None:
+            return (value > 0) ^ self.hidden_when
+        return ~(self.sign * value <= masking_bias(ir.dtype(self.operand)))
+
+    def shown_bounds(self, graph: Graph, chosen: dict[int, Any]) -> tuple[Any, Any]:
+        """Where it surely hides nothing, and where it may not. `chosen` is as for `bounds`."""
+        first, second = map(self.shows, bounds(self.operand, graph, chosen))
+        return first & second, first | second
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +91,7 @@ def find_hiding(scores: ir.Atom, axis: int, graph: Graph) -> Hiding:
     # What is done to the scores after the point that the walk has reached.
     scale, highest_fill = 1.0, -np.inf
     addends: list[Addend] = []
+    places: tuple[int | None, ...] = tuple(range(len(ir.shape(scores))))
     while (eqn := graph.producer(scores)) and (step := _step_back(eqn, axis, graph)):
         walked.append(graph.order.node(eqn))
         # Even a select that hides whole rows may raise what an earlier mask had hidden.
@@ -85,7 +100,7 @@ def find_hiding(scores: ir.Atom, axis: int, graph: Graph) -> Hiding:
         level = highest_fill if step.fill is not None else max(highest_fill, MASKING_BIAS * scale)
         # A term that is made from the masked scores, such as their maximum, cannot be bounded beforehand.
         if step.mask and level <= _HIGHEST_HIDDEN_SCORE and not graph.order.between(walked):
-            hiding = Hiding((*hiding.masks, step.mask), tuple(addends), max(hiding.floor, level / 2))
+            hiding = Hiding((*hiding.masks, dataclasses.replace(step.mask, places=places)), tuple(addends), max(hiding.floor, level / 2))
         if step.addend:
             addends.append(Addend(step.addend.operand, step.addend.factor * scale))
         scale *= step.factor
@@ -94,6 +109,7 @@ def find_hiding(scores: ir.Atom, axis: int, graph: Graph) -> Hiding:
         if axis not in kept:
             break
         scores, axis = eqn.invars[step.position], kept.index(axis)
+        places = tuple(None if own is None else places[own] for own in kept)
     return hiding
 
 

@@ -16,6 +16,22 @@ from jaxpasses.passes.attention.masks import Hiding, find_hiding, hiding_case, i
 
 
 @dataclasses.dataclass(frozen=True)
+class Softmax:
+    """`exp(scores - max(scores))` along `axis`, of which a mask hides some positions."""
+
+    exp: ir.Eqn
+    shift: ir.Eqn
+    maximum: ir.Eqn
+    axis: int
+    hiding: Hiding
+
+    @property
+    def peak(self) -> ir.Var:
+        """Each row's largest score, as it is subtracted."""
+        return self.shift.invars[1]  # type: ignore[return-value]
+
+
+@dataclasses.dataclass(frozen=True)
 class Attention:
     """A softmax and the sums over its weights, none of which needs the hidden positions.
 
@@ -37,8 +53,7 @@ class Attention:
     obstacle: ir.Eqn | None
 
 
-def match_attention(exp: ir.Eqn, graph: Graph) -> Attention | None:
-    """The attention whose softmax is `exp(scores - max(scores))`, if this `exp` is one."""
+def match_softmax(exp: ir.Eqn, graph: Graph) -> Softmax | None:
     shift = graph.producer(exp.invars[0])
     if shift is None or shift.primitive.name != "sub":
         return None
@@ -52,17 +67,22 @@ def match_attention(exp: ir.Eqn, graph: Graph) -> Attention | None:
     if ir.shape(scores) != ir.shape(shift.outvars[0]) or not is_flat(peak, axis, graph):
         return None
     hiding = find_hiding(scores, axis, graph)
-    if not hiding.masks:
-        return None
+    return Softmax(exp, shift, maximum, axis, hiding) if hiding.masks else None
 
+
+def match_attention(exp: ir.Eqn, graph: Graph) -> Attention | None:
+    """The attention whose softmax has this `exp`, if there is one."""
+    if (softmax := match_softmax(exp, graph)) is None:
+        return None
+    shift, axis = softmax.shift, softmax.axis
     labels, weights = _follow_weights(exp, axis, graph)
     if not any(graph.eqns[node].primitive.name == "dot_general" for node in labels):
         return None
-    labels |= {graph.order.node(eqn): axis for eqn in (maximum, shift, exp)}
+    labels |= {graph.order.node(eqn): axis for eqn in (softmax.maximum, shift, exp)}
     between = graph.order.between(labels)
     obstacle = _obstacle(shift, labels, weights, between, graph)
     nodes = sorted(between.union(labels))
-    return Attention(exp, ir.shape(scores)[axis], hiding, peak, labels, nodes, weights, obstacle)
+    return Attention(exp, ir.shape(exp.outvars[0])[axis], softmax.hiding, softmax.peak, labels, nodes, weights, obstacle)
 
 
 def _maximum_behind(peak: ir.Atom, graph: Graph) -> ir.Eqn | None:

@@ -18,10 +18,9 @@ from jaxpasses.analysis.marks import ATTENTION_WINDOW
 from jaxpasses.analysis.parts import Window
 from jaxpasses.analysis.restriction import Restriction
 from jaxpasses.analysis.views import Step, View
-from jaxpasses.passes.attention.masks import Mask, masking_bias
+from jaxpasses.passes.attention import exactness
+from jaxpasses.passes.attention.masks import Mask
 from jaxpasses.passes.attention.softmax import Attention
-
-_LARGEST = float(np.finfo(np.float32).max)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,29 +65,15 @@ class Windowed:
             return self._attend(values, Window(0, length)).read_all(self.outputs)
 
         if self.attention.hiding.addends:
-            span = jnp.where(self._stays_hidden(values), span, length)
+            span = jnp.where(exactness.stays_hidden(self.attention.hiding, values), span, length)
         index = sum((span > size).astype(jnp.int32) for size in self.windows)
         exact, results = lax.switch(index, [*(functools.partial(windowed, size) for size in self.windows), too_long])
         return lax.cond(exact, lambda: results, whole)
 
     def _is_exact(self, values: ir.Values) -> Any:
-        """Whether the positions outside the window would have weighed exactly zero, and not 0 / 0."""
-        peak = lax.convert_element_type(values[self.attention.peak], jnp.float32)
-        floor = np.float32(max(self.attention.hiding.floor, -_LARGEST))
-        is_high, is_finite = lax.gt(peak, floor), lax.is_finite(peak)
-        exact = _all(lax.bitwise_and(is_high, is_finite))
-        for eqn in (self._graph.eqns[node] for node in self.attention.labels):
-            if eqn.primitive.name == "div":
-                divisor = values.read(eqn.invars[1])
-                exact = lax.bitwise_and(exact, _all(lax.gt(lax.abs(divisor), np.zeros((), divisor.dtype))))
-        return exact
-
-    def _stays_hidden(self, values: ir.Values) -> Any:
-        """Whether what is added after a mask is too small to lift a hidden score. A NaN is not."""
-        hiding, lift = self.attention.hiding, jnp.float32(0)
-        for addend in hiding.addends:
-            lift += jnp.max(addend.factor * jnp.asarray(values.read(addend.operand), jnp.float32), initial=0)
-        return lift < min(-hiding.floor / 2, _LARGEST)
+        eqns = (self._graph.eqns[node] for node in self.attention.labels)
+        divisors = [values.read(eqn.invars[1]) for eqn in eqns if eqn.primitive.name == "div"]
+        return exactness.hides_exactly(self.attention.hiding, values[self.attention.peak], divisors)
 
     def _visible_span(self, values: ir.Values) -> tuple[Any, Any]:
         """The first position that any row sees, and how many there are up to the last."""
@@ -96,7 +81,8 @@ class Windowed:
         seen, every_row_sees = jnp.ones(length, bool), jnp.array(True)
         for mask, view in self._masks:
             if mask.axis in view.axes:
-                visible = _visible(mask, view, jnp.reshape(values.read(view.source), view.shape))
+                source = jnp.reshape(values.read(view.source), view.shape)
+                visible = mask.shows((source == 0 if view.negated else source).astype(ir.dtype(mask.operand)))
                 rows = jnp.moveaxis(visible, view.axes.index(mask.axis), -1).reshape(-1, length)
                 seen, every_row_sees = seen & rows.any(0), every_row_sees & rows.any(1).all()
         positions = lax.iota(jnp.int32, length)
@@ -131,14 +117,3 @@ class Windowed:
             if var in attention.weights and window.size < attention.length:
                 values[var] = window.put(ir.full_like(var, 0), attention.weights[var], values[var])
         return values
-
-
-def _all(flags: Any) -> Any:
-    return lax.reduce_and(flags, tuple(range(flags.ndim)))
-
-
-def _visible(mask: Mask, view: View, source: Any) -> Any:
-    if mask.hidden_when is not None:
-        return (source > 0) ^ (view.negated != mask.hidden_when)
-    bias = (1 - source if view.negated else source).astype(ir.dtype(mask.operand))
-    return ~(mask.sign * bias <= masking_bias(bias.dtype))

@@ -16,7 +16,7 @@ from jaxpasses import ir
 from jaxpasses.analysis.axes import contract
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.views import Step
-from jaxpasses.passes.lanes.copies import Copies
+from jaxpasses.analysis.copies import Copies
 from jaxpasses.rewriting import Rewrite
 from jaxpasses.targets.layouts import larger_side
 

@@ -21,7 +21,7 @@ from jaxpasses.analysis import families
 from jaxpasses.analysis.axes import Signature, contract
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.views import Step, View
-from jaxpasses.passes.lanes.copies import has_plain_arrays
+from jaxpasses.analysis.copies import has_plain_arrays
 from jaxpasses.rewriting import Proposal, Rewrite, Site
 from jaxpasses.targets import lanes
 

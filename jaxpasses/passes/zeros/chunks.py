@@ -15,7 +15,7 @@ from jax import lax
 from jaxpasses import ir
 from jaxpasses.analysis.marks import FLAGGED_ROWS
 from jaxpasses.analysis.maskings import Ties
-from jaxpasses.analysis.parts import Rows, list_flagged
+from jaxpasses.analysis.parts import Rows, list_flagged, reading_order, zeros_for_sums
 from jaxpasses.passes.zeros import cuts
 from jaxpasses.passes.zeros.grids import position
 from jaxpasses.passes.zeros.planning import Plan, Stage
@@ -59,7 +59,7 @@ class Chunks:
         """What a stage gives, from a matrix of flags for the groups and their rows."""
         outputs = [var for var, _ in stage.outputs]
         with FLAGGED_ROWS.scope():
-            buffers = [lax.transpose(_zeros(var), self._order(var)) for var in outputs]
+            buffers = [lax.transpose(zeros_for_sums(var), self._order(var)) for var in outputs]
             kept = [ir.full_like(self.stores[part], 0) for part in self.plan.kept_by(stage)]
             start = _State(buffers, kept, ir.varying_like(jnp.int32(0), self.plan.flag_sources))
             end = self._groups(stage, flags, values, start)
@@ -82,11 +82,7 @@ class Chunks:
         return lax.cond(flags.any(), lambda: self._group(stage, 0, flags[0], values, start), lambda: start)
 
     def _order(self, var: ir.Var) -> Sequence[int]:
-        """XLA folds a transpose into a product, but not into a loop. So a result is gathered as its reader wants it."""
-        graph, order = self.plan.graph, list(range(len(ir.shape(var))))
-        while len(users := graph.users(var)) == 1 and users[0].primitive.name == "transpose":
-            var, order = users[0].outvars[0], [order[axis] for axis in users[0].params["permutation"]]
-        return order
+        return reading_order(var, self.plan.graph)
 
     def _group(self, stage: Stage, group: Any, flags: Any, values: ir.Values, start: _State) -> _State:
         grid, size = self.plan.grid, self.size
@@ -138,12 +134,6 @@ class Chunks:
         if not any(ties):
             return total
         return lax.dynamic_update_slice(buffer, lax.expand_dims(total, _tied(ties)), _starts(ties, index))
-
-
-def _zeros(var: ir.Var) -> Any:
-    """A product sums narrow floats as float32, and so must its chunks."""
-    zeros = ir.with_weak_type(ir.full_like(var, 0), False)
-    return zeros.astype(jnp.float32) if ir.has_dtype(var, jnp.floating) and ir.dtype(var).itemsize < 4 else zeros
 
 
 def _tied(ties: Ties) -> list[int]:

@@ -17,7 +17,7 @@ from jax import lax
 from jaxpasses import ir
 from jaxpasses.analysis.axes import Signature, contract
 from jaxpasses.analysis.marks import IN_RANGE
-from jaxpasses.analysis.parts import Rows
+from jaxpasses.analysis.parts import Rows, zeros_for_sums
 from jaxpasses.analysis.restriction import Restriction
 from jaxpasses.passes.zeros.hot_rows import HotRows
 from jaxpasses.rewriting import Hazard, Proposal, Rewrite, Site
@@ -84,20 +84,18 @@ class _HotSum:
         rows, is_real = self.hot.indices(values)
         terms, names = self._terms(values, rows)
         result, (var,) = list(self.signature.results[0]), self.eqn.outvars
-        # A product sums narrow floats as float32.
-        is_narrow = ir.has_dtype(var, jnp.floating) and ir.dtype(var).itemsize < 4
-        dtype = jnp.float32 if is_narrow else ir.dtype(var)
+        zeros = zeros_for_sums(var)
         summed = [axis for axis, name in enumerate(names) if name != _ROW and name not in result]
-        terms, rest = lax.reduce_sum(terms.astype(dtype), summed), [name for name in result if name not in self.labels]
+        terms, rest = lax.reduce_sum(terms.astype(zeros.dtype), summed), [name for name in result if name not in self.labels]
         kept = [name for name in names if name == _ROW or name in result]
         terms = _arranged(terms, kept, [_ROW, *rest], {_ROW: self.hot.count, **dict(zip(result, ir.shape(var)))})
         written = [i for i, name in enumerate(self.labels) if name in result]
         if self.scatters:
             # Rows are written whole, and XLA cancels the transpose that often follows.
             order = [*(self.labels[i] for i in written), *rest]
-            zeros = lax.transpose(ir.full_like(var, 0).astype(dtype), [result.index(name) for name in order])
+            zeros = lax.transpose(zeros, [result.index(name) for name in order])
             places = Rows([rows.indices[i] for i in written])
-            total = places.put_real(ir.with_weak_type(zeros, False), range(len(written)), terms, is_real, adds=True)
+            total = places.put_real(zeros, range(len(written)), terms, is_real, adds=True)
         else:
             with IN_RANGE.scope():
                 terms = jnp.where(lax.broadcast_in_dim(is_real, terms.shape, [0]), terms, jnp.zeros_like(terms))

@@ -83,17 +83,13 @@ class Plan:
 
     @functools.cached_property
     def levels(self) -> dict[int, int]:
-        """For the cuts and what lies between them, how many stages must have ended first."""
-        order, levels = self.graph.order, dict[int, int]()
-        for node in sorted(self.between.union(self.cuts)):
-            parts = self.cuts[node].operands if node in self.cuts else []
-            beside = set(order.producers(part[0] for part in parts if self.is_made(part)))
-            beside.difference_update(order.producers(part[0] for part in parts if not self.is_made(part)))
-            levels[node] = 0
-            for other in levels.keys() & order.before[node]:
-                must_end = other in self.cuts and other not in beside
-                levels[node] = max(levels[node], levels[other] + must_end)
-        return levels
+        order = self.graph.order
+
+        def is_beside(node: int, earlier: int) -> bool:
+            parts = [part for part in self.cuts[node].operands if earlier in order.producers(part[:1])]
+            return bool(parts) and all(map(self.is_made, parts))
+
+        return order.levels(self.cuts, is_beside)
 
     @functools.cached_property
     def stages(self) -> list[Stage]:

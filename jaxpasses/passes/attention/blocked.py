@@ -1,0 +1,131 @@
+"""The loops that `BlockAttention` puts in the place of one stage."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxpasses import ir
+from jaxpasses.analysis.marks import ATTENTION_WINDOW
+from jaxpasses.analysis.parts import Window, list_flagged, reading_order, zeros_for_sums
+from jaxpasses.passes.attention import exactness
+from jaxpasses.passes.attention.tiles import Axes, Stage, Tile, Tiling
+from jaxpasses.targets.attention import Blocks
+
+
+class _Place(NamedTuple):
+    """One block of queries, and the numbers of some blocks of keys. None stands for all keys."""
+
+    queries: Window
+    keys: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Blocked:
+    """Each width has one loop, over the blocks of queries that see at most so many blocks of keys.
+
+    A block whose weights were not surely zero elsewhere runs again in the last loop, which has all keys.
+    """
+
+    tiling: Tiling
+    stage: Stage
+    blocks: Blocks
+
+    @ATTENTION_WINDOW.scope()
+    def run(self, seen: Any, values: ir.Values) -> list[Any]:
+        """`seen` says which blocks of keys each block of queries sees."""
+        graph, outputs = self.tiling.graph, [var for var, _ in self.stage.outputs]
+        sums = [lax.transpose(zeros_for_sums(var), reading_order(var, graph)) for var in outputs]
+        is_done = ir.varying_like(jnp.zeros(len(seen), bool), [self.tiling.softmax.peak])
+        counts, narrower = seen.sum(1, dtype=jnp.int32), 0
+        for width in self.blocks.widths:
+            sums, is_done = self._loop((narrower < counts) & (counts <= width), width, seen, values, (sums, is_done))
+            narrower = width
+        sums, _ = self._loop(~is_done, None, seen, values, (sums, is_done))
+        restored = (lax.transpose(x, np.argsort(reading_order(var, graph))) for x, var in zip(sums, outputs))
+        return [x.astype(ir.dtype(var)) for x, var in zip(restored, outputs)]
+
+    def _loop(self, chosen: Any, width: int | None, seen: Any, values: ir.Values, start: Any) -> Any:
+        listed, size = list_flagged(chosen, len(chosen)), self.blocks.queries
+
+        def one_block(i: Any, state: Any) -> Any:
+            (sums, is_done), block = state, listed[i]
+            # Hidden blocks fill the width, and weigh nothing.
+            keys = None if width is None else jnp.argsort(~seen[block], stable=True)[:width].astype(jnp.int32)
+            place = _Place(Window(block * size, size), keys)
+            tiles = self._compute(place, values)
+            is_exact = True if width is None else self._is_exact(tiles)
+            sums = [self._add(x, tile, tiles[tile], place, is_exact) for x, tile in zip(sums, self.stage.outputs)]
+            return sums, is_done.at[block].set(is_exact)
+
+        return lax.fori_loop(jnp.int32(0), chosen.sum(dtype=jnp.int32), one_block, start)
+
+    def _compute(self, place: _Place, values: ir.Values) -> dict[Tile, Any]:
+        tiling, graph = self.tiling, self.tiling.graph
+        tiles = {(var, axes): self._take(values[var], axes, place) for var, axes in self.stage.taken}
+        keys = tiling.sizes[1] if place.keys is None else len(place.keys) * self.blocks.keys
+        shares = Fraction(self.blocks.queries, tiling.sizes[0]), Fraction(keys, tiling.sizes[1])
+        for node, labels in self.stage.steps:
+            eqn = graph.eqns[node]
+            with ir.located_at(eqn):
+                if eqn.primitive.name == "iota":
+                    tiles[eqn.outvars[0], labels] = self._count(eqn, labels, place)
+                    continue
+                operands = [tiles[x, axes] if isinstance(x, ir.Var) else self._take(x.val, axes, place) for x, axes in tiling.operands(node, labels)]
+                scales = {label: share for label, share in zip(labels, shares) if label is not None}
+                (tiles[tiling.result(node, labels)],) = graph.axes.resize(eqn, operands, scales)
+        return tiles
+
+    def _count(self, iota: ir.Eqn, axes: Axes, place: _Place) -> Any:
+        (var,), axis = iota.outvars, iota.params["dimension"]
+        sizes = list(ir.shape(var))
+        for own, size in zip(axes, (self.blocks.queries, place.keys is not None and len(place.keys) * self.blocks.keys)):
+            if own is not None and size:
+                sizes[own] = size
+        along = (0 if axes[0] == axis else None, 0 if axes[1] == axis else None)
+        numbers = self._take(lax.iota(ir.dtype(var), ir.shape(var)[axis]), along, place)
+        return lax.broadcast_in_dim(numbers, sizes, [axis])
+
+    def _is_exact(self, tiles: dict[Tile, Any]) -> Any:
+        tiling, graph = self.tiling, self.tiling.graph
+        (peak, *_) = (tile for (var, _), tile in tiles.items() if var is tiling.softmax.peak)
+        quotients = [step for step in self.stage.steps if step[0] in tiling.labels and graph.eqns[step[0]].primitive.name == "div"]
+        divisors = [tiling.operands(*step)[1] for step in quotients if None not in step[1]]
+        found = [tiles[atom, axes] if isinstance(atom, ir.Var) else atom.val for atom, axes in divisors]
+        return exactness.hides_exactly(tiling.softmax.hiding, peak, found)
+
+    def _take(self, value: Any, axes: Axes, place: _Place) -> Any:
+        queries, keys = axes
+        if queries is not None:
+            value = place.queries.take(value, queries, self.tiling.sizes[0])
+        if keys is None or place.keys is None:
+            return value
+        blocks = self._in_blocks(jnp.asarray(value), keys).at[(slice(None),) * keys + (place.keys,)]
+        return lax.collapse(blocks.get(mode="promise_in_bounds", wrap_negative_indices=False), keys, keys + 2)
+
+    def _in_blocks(self, value: Any, axis: int) -> Any:
+        return value.reshape(*value.shape[:axis], -1, self.blocks.keys, *value.shape[axis + 1 :])
+
+    def _add(self, total: Any, output: Tile, tile: Any, place: _Place, is_exact: Any) -> Any:
+        order = reading_order(output[0], self.tiling.graph)
+        queries, keys = (None if axis is None else order.index(axis) for axis in output[1])
+        tile = ir.with_weak_type(lax.transpose(tile, order).astype(total.dtype), False)
+        if queries is not None and (keys is None or place.keys is None):
+            return place.queries.put(total, queries, tile)  # The last loop writes it again if need be.
+        if queries is not None:
+            rows = self._spread(jnp.zeros_like(place.queries.take(total, queries, self.tiling.sizes[0])), keys, tile, place)
+            return place.queries.put(total, queries, rows)
+        return self._spread(total, keys, jnp.where(is_exact, tile, jnp.zeros_like(tile)), place)
+
+    def _spread(self, total: Any, axis: int | None, tile: Any, place: _Place) -> Any:
+        if axis is None or place.keys is None:
+            return total + tile
+        blocks = self._in_blocks(total, axis).at[(slice(None),) * axis + (place.keys,)]
+        added = blocks.add(self._in_blocks(tile, axis), mode="promise_in_bounds", wrap_negative_indices=False)
+        return added.reshape(total.shape)

@@ -148,9 +148,10 @@ def _differs(a: Bounds, b: Bounds) -> Bounds:
 
 
 def _product(eqn: ir.Eqn, a: Bounds, b: Bounds) -> Bounds:
+    """An unknown number times zero counts as zero, as the contract allows."""
     if a.low is a.high and b.low is b.high:
         return _exactly(a.low * b.low)
-    corners = [x * y for x in a for y in b]
+    corners = [np.where((x == 0) | (y == 0), 0, x * y) for x in a for y in b]
     return Bounds(functools.reduce(np.minimum, corners), functools.reduce(np.maximum, corners))
 
 

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
 
 from jaxpasses import ir
 from jaxpasses.analysis import effects, families
 from jaxpasses.analysis.graph import Graph
+from jaxpasses.analysis.parts import corner
 
 
 class Along(NamedTuple):
@@ -32,6 +35,11 @@ class Copies:
 
     def __getitem__(self, atom: ir.Atom) -> Mapping[int, int]:
         return self._found.get(atom, {}) if isinstance(atom, ir.Var) else {}
+
+    def once(self, atom: ir.Atom, values: ir.Values) -> Any:
+        """A traced value, with size 1 along the axes where it only repeats itself."""
+        sizes = [1 if self[atom].get(axis) == size else size for axis, size in enumerate(ir.shape(atom))]
+        return corner(jnp.asarray(values.read(atom)), sizes)
 
     def reach(self, eqn: ir.Eqn) -> bool:
         return not self._found.keys().isdisjoint(ir.variables(eqn.invars))

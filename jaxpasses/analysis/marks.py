@@ -23,6 +23,10 @@ class Mark(str):
 ALL_LANES = Mark("all_lanes")
 FLAGGED_LANES = Mark("flagged_lanes")
 ATTENTION_WINDOW = Mark("attention_window")
+DERIVED_CACHE = Mark("derived_cache")
+SHORTER_LENGTH = Mark("shorter_length")
+# The original, for when a test fails that only odd data can fail. No pass spends time or code on it.
+FALLBACK = Mark("fallback")
 EXITS_EARLY = Mark("exits_early")
 LIVE_LANES = Mark("live_lanes")
 TAKEN_LANES = Mark("taken_lanes")

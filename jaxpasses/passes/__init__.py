@@ -1,6 +1,8 @@
 """The built-in passes. Each is a callable `(jaxpr, context) -> jaxpr`."""
 
 from jaxpasses.passes.attention.block_attention import BlockAttention
+from jaxpasses.passes.attention.derive_kv_cache import DeriveKVCache
+from jaxpasses.passes.attention.trim_padding import TrimPadding
 from jaxpasses.passes.attention.window_attention import WindowAttention
 from jaxpasses.passes.branches.functionalize_conds import FunctionalizeConds
 from jaxpasses.passes.branches.merge_conds import MergeConds
@@ -25,6 +27,8 @@ DEFAULT = (
     Simplify(),
     ShareOperands(),
     PruneSwitches(),
+    DeriveKVCache(),
+    TrimPadding(),
     SkipZeros(),
     IndexOneHots(),
     ComputeParts(),
@@ -48,6 +52,7 @@ __all__ = [
     "BlockAttention",
     "CompactLanes",
     "ComputeParts",
+    "DeriveKVCache",
     "DropFinishedLanes",
     "ExitEarly",
     "FoldTransposes",
@@ -63,6 +68,7 @@ __all__ = [
     "SkipZeros",
     "SplitStackedCarries",
     "TransposeKVCache",
+    "TrimPadding",
     "WindowAttention",
     "WriteInPlace",
 ]

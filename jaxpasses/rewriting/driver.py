@@ -148,4 +148,4 @@ def _at(proposal: Rewrite | Refusal) -> ir.Eqn:
 
 
 def _enters(rule: Rule, eqn: ir.Eqn) -> bool:
-    return rule.enters(eqn) and not any(mark.is_on(eqn) for mark in rule.avoids)
+    return rule.enters(eqn) and not rule.leaves_alone(eqn)

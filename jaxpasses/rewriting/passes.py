@@ -7,6 +7,8 @@ import numbers
 from collections.abc import Sequence
 from typing import ClassVar
 
+import numpy as np
+
 from jaxpasses import ir
 from jaxpasses.analysis import memo
 from jaxpasses.context import Context
@@ -70,3 +72,9 @@ class Pass:
         kind, noun = (numbers.Integral, "a whole number") if whole else (numbers.Real, "a number")
         if isinstance(value, bool) or not isinstance(value, kind) or not value >= least:  # type: ignore[operator]
             raise ValueError(f"{self._name}: {option} must be {noun}, {least} or more, not {value!r}")
+
+    def _sorted_lengths(self, option: str) -> tuple[int, ...]:
+        lengths = np.ravel(value := getattr(self, option))
+        if not lengths.size or lengths.dtype.kind not in "iu" or lengths.min() < 1:
+            raise ValueError(f"{self._name}: {option} must be positive whole numbers, not {value!r}")
+        return tuple(np.unique(lengths).tolist())

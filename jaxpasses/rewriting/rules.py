@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxpasses import ir
 from jaxpasses.analysis.graph import Graph
-from jaxpasses.analysis.marks import Mark
+from jaxpasses.analysis.marks import FALLBACK, Mark
 from jaxpasses.rewriting.rewrite import Note, Proposal
 from jaxpasses.targets import Gain, Target, hoisting, worst_case
 from jaxpasses.targets.timing import Timing
@@ -40,6 +40,10 @@ class Rule:
     inside_first: bool = False
     enters: Callable[[ir.Eqn], bool] = lambda eqn: True
     avoids: Collection[Mark] = ()
+
+    def leaves_alone(self, eqn: ir.Eqn) -> bool:
+        is_fallback = eqn.primitive.name in ir.LOOPS and FALLBACK.is_on(eqn)
+        return is_fallback or any(mark.is_on(eqn) for mark in self.avoids)
 
     @staticmethod
     def for_each(primitives: Collection[str], propose: Callable[[ir.Eqn, Site], Proposal], **options: Any) -> Rule:
@@ -75,7 +79,7 @@ class Site:
         nodes = ir.nodes_by_primitive(self.graph.jaxpr.jaxpr)
         matching = sorted(node for name in self.rule.primitives for node in nodes.get(name, ()))
         eqns = [self.graph.eqns[node] for node in matching]
-        return [eqn for eqn in eqns if not any(mark.is_on(eqn) for mark in self.rule.avoids)]
+        return [eqn for eqn in eqns if not self.rule.leaves_alone(eqn)]
 
     @functools.cached_property
     def fixed(self) -> set[int]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxpasses import ir
 from jaxpasses.analysis.graph import Graph
+from jaxpasses.analysis.regions import expansion
 from jaxpasses.analysis.restriction import Restriction
 from jaxpasses.targets import layouts
 from jaxpasses.targets.gain import Gain
@@ -22,6 +23,10 @@ _SHORTEST_WINDOW = 32
 _MOST_WINDOWS = 5
 # To find the visible positions, pick a window, and fall back if it was not exact.
 _BRANCHES_TO_CHOOSE, _KERNELS_TO_CHOOSE = 2, 6
+
+# A model is compiled again for each shorter length, so it must be this share of the program's time.
+LEAST_SHARE_TO_TRIM = 0.3
+_SHORTEST_TO_TRIM = 32
 
 MIN_GAIN_OF_BLOCKS = 3.0
 # Products are slow on shorter blocks. A length is cut into at least so many, and usually at most so many.
@@ -138,6 +143,35 @@ def blocking(work: TiledWork, blocks: Blocks, most_seen: np.ndarray, is_fixed: b
     best_share = worst_share if is_fixed else blocks.widths[0] / columns
     worst = tiled * worst_share + cost - whole
     return Gain(max(whole - tiled * best_share, target.element), cost, loss=max(worst, 0))
+
+
+def caching(loop: ir.Loop, dear: Sequence[ir.Eqn], length: int, target: Target) -> Gain:
+    """One pass over all positions fills the caches. Each trip then computes one, but still reads all weights."""
+    whole, trips = target.timing(loop.body).total(dear), loop.estimated_trips
+    starts = target.starts_only.timing(loop.body).total(dear)
+    one_position = starts + max(whole / length, target.traffic(ir.free_variables(dear)))
+    cost = whole + 2 * target.branch + trips * _KERNELS_TO_CHOOSE * target.kernel
+    return Gain(max(trips * (whole - one_position), target.element), cost)
+
+
+def may_be_self_attention(scores: ir.Var) -> bool:
+    sizes = ir.shape(scores)
+    return ir.has_static_shape(scores) and any(size >= _SHORTEST_TO_TRIM and sizes.count(size) > 1 for size in sizes)
+
+
+def shorter_lengths(length: int, most: float) -> list[int]:
+    """Each is one more copy of the model, so a large one gets only the first."""
+    quarters = [2, 1, 3][: max(int(most), 1)]
+    return sorted(length * quarter // 4 for quarter in quarters)
+
+
+def trimming(graph: Graph, cut: Sequence[ir.Eqn], eqns: Sequence[ir.Eqn], results: Sequence[ir.Var], target: Target) -> Gain:
+    """Half of the length is taken to be padding. With none, the short path's results are made for nothing."""
+    timing, inputs = target.timing(graph.jaxpr), [var for var in ir.free_variables(eqns) if not expansion(var, graph)]
+    cost = _BRANCHES_TO_CHOOSE * target.branch + _KERNELS_OF_A_BLOCK * target.kernel
+    cost += timing.to_store([*inputs, *results]) + target.traffic(results)
+    work = timing.total(cut) - target.starts_only.timing(graph.jaxpr).total(cut)
+    return Gain(max(min(work / 2, work - target.traffic(inputs)), target.element), cost, loss=cost)
 
 
 def _products(eqns: Sequence[ir.Eqn]) -> list[ir.Eqn]:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxpasses import ir
 from jaxpasses.analysis import families
+from jaxpasses.analysis.marks import FALLBACK
 from jaxpasses.targets import fusion, kernels
 
 if TYPE_CHECKING:
@@ -71,6 +72,8 @@ class Timing:
 
 def _time_of_bodies(eqn: ir.Eqn, target: Target) -> float | None:
     name = eqn.primitive.name
+    if name in ir.LOOPS and FALLBACK.is_on(eqn):
+        return 0.0
     if name in ir.LOOPS:
         bodies = ir.bodies(eqn)
         once = sum(hoisted_time(body.jaxpr, body.fixed, target) for body in bodies)

@@ -20,7 +20,6 @@ from jaxpasses import ir
 from jaxpasses.analysis.copies import Copies
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.marks import ATTENTION_WINDOW
-from jaxpasses.analysis.parts import corner
 from jaxpasses.passes.attention import exactness
 from jaxpasses.passes.attention.blocked import Blocked
 from jaxpasses.passes.attention.masks import Mask
@@ -143,9 +142,7 @@ class _Sight:
     def seen(self, values: ir.Values) -> Any:
         hiding, seen = self.softmax.hiding, jnp.ones(self._counts, bool)
         for mask in hiding.masks:
-            sizes = ir.shape(mask.operand)
-            distinct = [1 if self.copies[mask.operand].get(axis) == size else size for axis, size in enumerate(sizes)]
-            seen &= self._by_block(mask.shows(corner(values[mask.operand], distinct)), mask)
+            seen &= self._by_block(mask.shows(self.copies.once(mask.operand, values)), mask)
         return seen | ~exactness.stays_hidden(hiding, values) if hiding.addends else seen
 
     def estimate(self) -> tuple[np.ndarray, bool]:

@@ -13,8 +13,6 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
-import numpy as np
-
 from jaxpasses import ir
 from jaxpasses.analysis import effects, families
 from jaxpasses.analysis.graph import Graph
@@ -41,10 +39,7 @@ class WindowAttention(Pass):
 
     def __post_init__(self) -> None:
         if self.windows is not None:
-            lengths = np.ravel(self.windows)
-            if not lengths.size or lengths.dtype.kind not in "iu" or lengths.min() < 1:
-                raise ValueError(f"WindowAttention: windows must be positive whole numbers, not {self.windows!r}")
-            object.__setattr__(self, "windows", tuple(np.unique(lengths).tolist()))
+            object.__setattr__(self, "windows", self._sorted_lengths("windows"))
 
     def _rules(self, target: Target) -> Sequence[Rule]:
         min_gain = prices.MIN_GAIN if self.windows is None else 0

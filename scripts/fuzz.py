@@ -36,6 +36,7 @@ BATCHES = [
     (cases.partial, 150),
     (cases.looping, 100),
     (cases.masked, 100),
+    (cases.attending, 30),
     (cases.pure(programs.shallow_programs), 400),
     (cases.pure(programs.shallow_programs, cases.TRANSFORMED), 250),
     (cases.pure(programs.shallow_programs, cases.BATCHED, is_dynamic=True), 60),

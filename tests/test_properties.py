@@ -40,6 +40,7 @@ BRANCHING = ["Simplify", "PruneSwitches", "FunctionalizeConds", "MergeConds"]
             cases.looping, 30, ["ExitEarly", "DropFinishedLanes", "HoistInvariants", "WriteInPlace"], 1, id="loops"
         ),
         pytest.param(cases.masked, 12, ["SkipZeros", "IndexOneHots"], 1, id="zeros"),
+        pytest.param(cases.attending, 6, ["BlockAttention"], 1, id="attention"),
         pytest.param(cases.effectful, 50, ["OutlineSubgraphs", "MergeConds"], 3, id="effects"),
         pytest.param(
             cases.decoding, 12, ["SplitStackedCarries", "WindowAttention", "TransposeKVCache"], 6, id="caches"

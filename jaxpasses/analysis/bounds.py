@@ -139,7 +139,9 @@ def _less(a: Bounds, b: Bounds) -> Bounds:
     if a.low is a.high and b.low is b.high:
         return _exactly(a.low < b.low)
     # A value of which nothing is known may be NaN, which compares as no number does.
-    is_open = np.isinf(a.low) & np.isinf(a.high) & (a.low < a.high) | np.isinf(b.low) & np.isinf(b.high) & (b.low < b.high)
+    is_open = np.isinf(a.low) & np.isinf(a.high) & (a.low < a.high) | np.isinf(b.low) & np.isinf(b.high) & (
+        b.low < b.high
+    )
     return Bounds(1.0 * (a.high < b.low), 1.0 * ((a.low < b.high) | is_open))
 
 
@@ -173,8 +175,10 @@ def _convert(eqn: ir.Eqn, x: Bounds) -> Bounds | None:
 
 
 _RULES: dict[str, Callable[..., Bounds | None]] = {
-    **dict.fromkeys(["and", "min"], _rising(np.minimum)),
-    **dict.fromkeys(["or", "max"], _rising(np.maximum)),
+    "and": _rising(np.minimum),
+    "or": _rising(np.maximum),
+    "min": _rising(np.minimum),
+    "max": _rising(np.maximum),
     "add": _rising(np.add),
     "sub": lambda eqn, a, b: _rising(np.add)(eqn, a, _negative(b)),
     "neg": lambda eqn, x: _negative(x),

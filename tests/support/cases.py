@@ -65,7 +65,7 @@ class Case:
     # Whether the cost model is told to take every chance, without which few tiny programs would change.
     is_forced: bool = True
     cache_order: str | None = None
-    # The trips between two tests of `ExitEarly`. A chunk of `SkipZeros` has one row more.
+    # The trips between two tests of `ExitEarly`. Other passes' chunks, blocks and lengths grow with it.
     every: int = 1
     # The primitives that `OutlineSubgraphs` leaves out, or None to leave out that pass.
     refused: frozenset | None = None
@@ -73,6 +73,9 @@ class Case:
     @property
     def passes(self):
         eager = [
+            passes.DeriveKVCache(min_gain=0),
+            passes.TrimPadding(lengths=[4 + self.every]),
+            passes.BlockAttention(block=self.every + 2),
             passes.SkipZeros(chunk=self.every + 1, min_gain=0),
             passes.IndexOneHots(min_gain=0),
             passes.ComputeParts(min_gain=0),
@@ -130,6 +133,11 @@ partial = pure(programs.partial_programs, [(), (), ("grad",), ("vmap",)], payloa
 masked = st.builds(
     lambda case, every: dataclasses.replace(case, every=every),
     pure(programs.masked_programs, [(), (), ("grad",)], payload="int32"),
+    st.integers(1, 4),
+)
+attending = st.builds(
+    lambda case, every: dataclasses.replace(case, every=every),
+    pure(programs.attending_programs, payload="int32"),
     st.integers(1, 4),
 )
 looping = st.builds(

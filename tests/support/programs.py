@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import operator
 
+import attending
 import decoders
 import jax
 import jax.numpy as jnp
@@ -130,6 +131,11 @@ masked_programs = st.builds(
     masked.statements,
     st.sampled_from([[], [], ["grad"], ["grad"], ["grad", "grad"], ["grad", "scan"], ["vmap"]]),
 )
+attending_programs = st.builds(
+    lambda statement, has_gradient: [("grad", [statement]) if has_gradient and statement[0] == "padded" else statement],
+    attending.statements,
+    st.booleans(),
+)
 endings = st.tuples(
     st.sampled_from(["freeze", "mask", "schedule", "settle", "uneven", "layers", "ring"]), blocks(arithmetic, 0)
 )
@@ -247,6 +253,8 @@ class Machine:
                 values[0] = parts.run(values[0], self.scalars["m"], work, readers)
             case "masked" | "experts" | "one_hot" as kind, *options:
                 values[0] = masked.run(values[0], self.scalars["m"], kind, *options)
+            case "padded" | "sampled" as kind, *options:
+                values[0] = attending.run(values[0], self.scalars["m"], kind, *options)
             case "move", name:
                 values[3] = MOVES[name](values[3])
             case (("read" | "write" | "accumulate" | "log" | "pure_callback"), _, _) if not self.refs:

@@ -29,14 +29,11 @@ class Batch:
 def find_batch(tails: Tails, copies: Copies) -> Batch:
     """Without a proof, or the need for one, all rows share one tail."""
     first, cut = tails.first, tails.cuts[tails.graph.order.node(tails.first.exp)][0]
-    for mask in first.hiding.masks:
-        sizes = ir.shape(mask.operand)
-        varying = [to for axis, to in enumerate(mask.places) if copies[mask.operand].get(axis, 1) < sizes[axis]]
-        rows = [to for to in varying if to is not None and to not in cut]
-        if rows:
-            batch = Batch(ir.shape(first.exp.outvars[0])[rows[0]], tails.spread(rows[0]))
-            return batch if all(_keeps_rows_apart(node, batch, tails) for node in tails.cuts) else Batch()
-    return Batch()
+    rows = [axis for axis in first.varying_axes(copies) if axis not in cut]
+    if not rows:
+        return Batch()
+    batch = Batch(ir.shape(first.exp.outvars[0])[rows[0]], tails.spread(rows[0]))
+    return batch if all(_keeps_rows_apart(node, batch, tails) for node in tails.cuts) else Batch()
 
 
 def _keeps_rows_apart(node: int, batch: Batch, tails: Tails) -> bool:

@@ -16,7 +16,7 @@ from jaxpasses.analysis.marks import ATTENTION_WINDOW
 from jaxpasses.analysis.parts import Window, list_flagged, reading_order, zeros_for_sums
 from jaxpasses.passes.attention import exactness
 from jaxpasses.passes.attention.tiles import Axes, Stage, Tile, Tiling
-from jaxpasses.targets.attention import Blocks
+from jaxpasses.targets.blocks import Blocks, most_blocks_to_gain
 
 
 class _Place(NamedTuple):
@@ -51,6 +51,17 @@ class Blocked:
         restored = (lax.transpose(x, np.argsort(reading_order(var, graph))) for x, var in zip(sums, outputs))
         return [x.astype(ir.dtype(var)) for x, var in zip(restored, outputs)]
 
+    @ATTENTION_WINDOW.scope()
+    def run_or(self, original: Sequence[ir.Eqn], seen: Any, values: ir.Values) -> list[Any]:
+        """The same, unless so many blocks are seen that the original is faster."""
+
+        def whole() -> list[Any]:
+            inner = values.fork()
+            inner.replay(original)
+            return [ir.with_weak_type(inner[var], False) for var, _ in self.stage.outputs]
+
+        return lax.cond(seen.sum() <= most_blocks_to_gain(seen.size), lambda: self.run(seen, values), whole)
+
     def _loop(self, chosen: Any, width: int | None, seen: Any, values: ir.Values, start: Any) -> Any:
         listed, size = list_flagged(chosen, len(chosen)), self.blocks.queries
 
@@ -77,7 +88,10 @@ class Blocked:
                 if eqn.primitive.name == "iota":
                     tiles[eqn.outvars[0], labels] = self._count(eqn, labels, place)
                     continue
-                operands = [tiles[x, axes] if isinstance(x, ir.Var) else self._take(x.val, axes, place) for x, axes in tiling.operands(node, labels)]
+                operands = [
+                    tiles[x, axes] if isinstance(x, ir.Var) else self._take(x.val, axes, place)
+                    for x, axes in tiling.operands(node, labels)
+                ]
                 scales = {label: share for label, share in zip(labels, shares) if label is not None}
                 (tiles[tiling.result(node, labels)],) = graph.axes.resize(eqn, operands, scales)
         return tiles
@@ -85,7 +99,9 @@ class Blocked:
     def _count(self, iota: ir.Eqn, axes: Axes, place: _Place) -> Any:
         (var,), axis = iota.outvars, iota.params["dimension"]
         sizes = list(ir.shape(var))
-        for own, size in zip(axes, (self.blocks.queries, place.keys is not None and len(place.keys) * self.blocks.keys)):
+        for own, size in zip(
+            axes, (self.blocks.queries, place.keys is not None and len(place.keys) * self.blocks.keys)
+        ):
             if own is not None and size:
                 sizes[own] = size
         along = (0 if axes[0] == axis else None, 0 if axes[1] == axis else None)
@@ -95,7 +111,11 @@ class Blocked:
     def _is_exact(self, tiles: dict[Tile, Any]) -> Any:
         tiling, graph = self.tiling, self.tiling.graph
         (peak, *_) = (tile for (var, _), tile in tiles.items() if var is tiling.softmax.peak)
-        quotients = [step for step in self.stage.steps if step[0] in tiling.labels and graph.eqns[step[0]].primitive.name == "div"]
+        quotients = [
+            step
+            for step in self.stage.steps
+            if step[0] in tiling.labels and graph.eqns[step[0]].primitive.name == "div"
+        ]
         divisors = [tiling.operands(*step)[1] for step in quotients if None not in step[1]]
         found = [tiles[atom, axes] if isinstance(atom, ir.Var) else atom.val for atom, axes in divisors]
         return exactness.hides_exactly(tiling.softmax.hiding, peak, found)
@@ -119,7 +139,9 @@ class Blocked:
         if queries is not None and (keys is None or place.keys is None):
             return place.queries.put(total, queries, tile)  # The last loop writes it again if need be.
         if queries is not None:
-            rows = self._spread(jnp.zeros_like(place.queries.take(total, queries, self.tiling.sizes[0])), keys, tile, place)
+            rows = self._spread(
+                jnp.zeros_like(place.queries.take(total, queries, self.tiling.sizes[0])), keys, tile, place
+            )
             return place.queries.put(total, queries, rows)
         return self._spread(total, keys, jnp.where(is_exact, tile, jnp.zeros_like(tile)), place)
 

@@ -106,7 +106,11 @@ class Causality:
                     return _shifted(eqn, facts, axis) or mixes
                 lags[label] = min(lag, lags.get(label, lag))
         results = [{axis: lags[name] for axis, name in enumerate(names) if name in lags} for names in signature.results]
-        sizes = (ir.shape(var)[axis] == signature.blocks[names[axis] or 0] for var, names, own in zip(eqn.outvars, signature.results, results) for axis in own)
+        sizes = (
+            ir.shape(var)[axis] == signature.blocks[names[axis] or 0]
+            for var, names, own in zip(eqn.outvars, signature.results, results)
+            for axis in own
+        )
         if not all(sizes) or len(lags) > 2:
             return mixes
         if len(lags) == 2 and not all(lag >= 0 and signature.blocks[name] == self.length for name, lag in lags.items()):
@@ -117,7 +121,9 @@ class Causality:
             return results
         if signature.inner or len(lags) != 2 or len(results[0]) != 1:
             return mixes
-        (queries,), (keys,) = ([name for name in lags if (name in signature.results[0]) == kept] for kept in (True, False))
+        (queries,), (keys,) = (
+            [name for name in lags if (name in signature.results[0]) == kept] for kept in (True, False)
+        )
         return self._obstacle_to_sum(node, queries, keys) or results
 
     def _obstacle_to_sum(self, node: int, queries: int, keys: int) -> Obstacle | None:
@@ -153,8 +159,8 @@ class Causality:
         return any(self._only_earlier(m.shown_bounds(graph, {})[1], m.places.index(queries), m.axis) for m in masks)
 
     def _only_earlier(self, shown: np.ndarray, queries: int, keys: int) -> bool:
-        pairs = np.moveaxis(shown, (queries, keys), (-2, -1))
-        pairs = pairs.reshape(-1, *pairs.shape[-2:]).any(0)
+        apart = np.moveaxis(shown, (queries, keys), (-2, -1))
+        pairs = apart.reshape(-1, *apart.shape[-2:]).any(0)
         return not np.triu(np.broadcast_to(pairs, (self.length, self.length)), 1).any()
 
     def _through_scan(self, node: int, facts: Sequence[Fact], base: Fact) -> list[Fact]:
@@ -172,7 +178,10 @@ class Causality:
                 broken = obstacle
                 break
             rows = [atom for atom in (*body.jaxpr.outvars, *body.jaxpr.invars) if inner[atom].is_dear]
-            if any(inner.aligned_axis(atom) is None for atom in (*rows, *(c.new for c in loop.carries if inner[c.new].lags))):
+            if any(
+                inner.aligned_axis(atom) is None
+                for atom in (*rows, *(c.new for c in loop.carries if inner[c.new].lags))
+            ):
                 break
             weaker = [_either(old, new) for old, new in zip(carry, results)]
             if weaker == carry:

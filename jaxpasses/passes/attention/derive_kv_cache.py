@@ -24,7 +24,7 @@ from jaxpasses.passes.attention.stepping import Stepping
 from jaxpasses.rewriting import Hazard, Pass, Proposal, Refusal, Rewrite, Rule, Site
 from jaxpasses.rewriting.wording import memory_note, named, plural
 from jaxpasses.targets import Target
-from jaxpasses.targets import attention as prices
+from jaxpasses.targets import positions as prices
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,22 +46,34 @@ class DeriveKVCache(Pass):
 
 def _propose(eqn: ir.Eqn, site: Site) -> Proposal:
     loop = ir.Loop(eqn)
-    if loop.lanes or loop.length == 0 or ir.primitives_within(loop.body).isdisjoint({"dot_general", "conv_general_dilated"}):
+    if (
+        loop.lanes
+        or loop.length == 0
+        or ir.primitives_within(loop.body).isdisjoint({"dot_general", "conv_general_dilated"})
+    ):
         return None
     graph = site.graph.enter(ir.bodies(eqn)[-1])
     if not all(ir.has_static_shape(atom) and ir.is_unsharded(atom) for atom in eqn.invars if ir.is_array(atom)):
         return None
 
     def is_counted(access: Access) -> bool:
-        return indices.step_of(access.index, loop, graph, site.graph) not in (None, 0)
+        return indices.step_of(access.position, loop, graph, site.graph) not in (None, 0)
 
-    writes = {carry: own[0] for carry in loop.carries if (own := list(filter(is_counted, indices.write_of(carry, graph))))}
+    writes = {
+        carry: own[0] for carry in loop.carries if (own := list(filter(is_counted, indices.write_of(carry, graph))))
+    }
     if not writes:
         return None
     # Any other carry that is written, such as a list of scores, only changes on every trip.
     length = max(ir.shape(carry.old)[write.axis] for carry, write in writes.items())
     writes = {carry: write for carry, write in writes.items() if ir.shape(carry.old)[write.axis] == length}
-    reads = [read for step in graph.eqns if step.primitive.name in ("dynamic_slice", "gather") for read in indices.single_positions(step, graph) if is_counted(read) and ir.shape(step.invars[0])[read.axis] == length]
+    reads = [
+        read
+        for step in graph.eqns
+        if step.primitive.name in ("dynamic_slice", "gather")
+        for read in indices.single_positions(step, graph)
+        if is_counted(read) and ir.shape(step.invars[0])[read.axis] == length
+    ]
     if not reads:
         return None
     facts = Causality(graph, length, _given(loop, writes, reads, graph))
@@ -78,7 +90,9 @@ def _propose(eqn: ir.Eqn, site: Site) -> Proposal:
     cached = found.plan.all_cached()
     remark = f"each trip computes one of {length} positions, from {plural(len(cached), 'new cache')}"
     hazards = Hazard.DROPS_NAN | Hazard.INDEXES | Hazard.BRANCHES
-    return Rewrite(found.build, eqn.invars, remark + memory_note(sum(map(ir.nbytes, cached))), price=price, hazards=hazards)
+    return Rewrite(
+        found.build, eqn.invars, remark + memory_note(sum(map(ir.nbytes, cached))), price=price, hazards=hazards
+    )
 
 
 def _given(loop: ir.Loop, writes: dict[ir.Carry, Access], reads: Sequence[Access], graph: Graph) -> dict[ir.Var, Fact]:
@@ -90,13 +104,17 @@ def _given(loop: ir.Loop, writes: dict[ir.Carry, Access], reads: Sequence[Access
     return given
 
 
-def _cached_loop(loop: ir.Loop, facts: Causality, writes: dict[ir.Carry, Access], reads: Sequence[Access], site: Site) -> CachedLoop | Obstacle:
+def _cached_loop(
+    loop: ir.Loop, facts: Causality, writes: dict[ir.Carry, Access], reads: Sequence[Access], site: Site
+) -> CachedLoop | Obstacle:
     graph, order = facts.graph, facts.graph.order
     for read in reads:
         (result, *_), fact = read.eqn.invars, facts[read.eqn.invars[0]]
         if fact.broken or facts.aligned_axis(result) != read.axis:
             return fact.broken or Obstacle(read.eqn, "reads a value that looks ahead")
-        if indices.step_of(read.index, loop, graph, site.graph) != 1 or indices.distance(read.index, reads[0].index):
+        if indices.step_of(read.position, loop, graph, site.graph) != 1 or indices.distance(
+            read.position, reads[0].position
+        ):
             return Obstacle(read.eqn, "does not read the next position on each trip")
     if not site.graph.order.pure[site.graph.order.node(loop.eqn)]:
         effect = next((step for node, step in enumerate(graph.eqns) if not order.pure[node]), loop.eqn)
@@ -110,16 +128,18 @@ def _cached_loop(loop: ir.Loop, facts: Causality, writes: dict[ir.Carry, Access]
     buffers = []
     for carry, write in writes.items():
         for var in used.intersection(ir.variables([carry.old, carry.new, write.eqn.outvars[0]])):
-            ahead = indices.distance(write.index, reads[0].index)
+            ahead = indices.distance(write.position, reads[0].position)
             is_source = var is not carry.old or any(user is not write.eqn for user in graph.users(var))
             is_early = ahead is not None and ahead < (var is carry.old)
-            if is_source and (is_early or indices.step_of(write.index, loop, graph, site.graph) != 1):
+            if is_source and (is_early or indices.step_of(write.position, loop, graph, site.graph) != 1):
                 return Obstacle(write.eqn, "writes to a position that was read before")
             buffers += [(var, write.axis)] * is_source
     if whole := _read_whole(facts, readers):
         return Obstacle(whole, "needs all of them")
     plan = Stepping(facts, [(var, read.axis) for read in reads for var in ir.variables(read.eqn.invars[:1])])
-    return plan.obstacle or CachedLoop(loop, plan, sorted(buffers, key=lambda pair: order.node_of.get(pair[0], -1)), reads)
+    return plan.obstacle or CachedLoop(
+        loop, plan, sorted(buffers, key=lambda pair: order.node_of.get(pair[0], -1)), reads
+    )
 
 
 def _read_whole(facts: Causality, readers: set[int]) -> ir.Eqn | None:

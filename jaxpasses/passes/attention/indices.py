@@ -22,7 +22,7 @@ class Access(NamedTuple):
 
     eqn: ir.Eqn
     axis: int
-    index: Sum
+    position: Sum
 
 
 def single_positions(eqn: ir.Eqn, graph: Graph) -> list[Access]:
@@ -63,7 +63,7 @@ def _as_sum(atom: ir.Atom, graph: Graph) -> Sum | None:
         return None if right is None else left
     if eqn and name == "select_n" and _is_negative_test(eqn, graph):
         return _as_sum(eqn.invars[1], graph)
-    return Sum({source: 1}) if ir.size(source) == 1 else None
+    return Sum(ir.variables([source])) if isinstance(source, ir.Var) and ir.size(source) == 1 else None
 
 
 def _is_negative_test(select: ir.Eqn, graph: Graph) -> bool:

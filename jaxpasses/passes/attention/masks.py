@@ -74,6 +74,10 @@ class Hiding:
     addends: tuple[Addend, ...] = ()
     floor: float = -np.inf
 
+    @property
+    def operands(self) -> list[ir.Atom]:
+        return [*(mask.operand for mask in self.masks), *(addend.operand for addend in self.addends)]
+
 
 class _Step(NamedTuple):
     """What one equation does to the scores, which are its operand at `position`."""
@@ -100,7 +104,11 @@ def find_hiding(scores: ir.Atom, axis: int, graph: Graph) -> Hiding:
         level = highest_fill if step.fill is not None else max(highest_fill, MASKING_BIAS * scale)
         # A term that is made from the masked scores, such as their maximum, cannot be bounded beforehand.
         if step.mask and level <= _HIGHEST_HIDDEN_SCORE and not graph.order.between(walked):
-            hiding = Hiding((*hiding.masks, dataclasses.replace(step.mask, places=places)), tuple(addends), max(hiding.floor, level / 2))
+            hiding = Hiding(
+                (*hiding.masks, dataclasses.replace(step.mask, places=places)),
+                tuple(addends),
+                max(hiding.floor, level / 2),
+            )
         if step.addend:
             addends.append(Addend(step.addend.operand, step.addend.factor * scale))
         scale *= step.factor

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from jaxpasses import ir
 from jaxpasses.analysis import vanishing
+from jaxpasses.analysis.copies import Copies
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.views import Step
 from jaxpasses.passes.attention.masks import Hiding, find_hiding, hiding_case, is_flat
@@ -29,6 +30,14 @@ class Softmax:
     def peak(self) -> ir.Var:
         """Each row's largest score, as it is subtracted."""
         return self.shift.invars[1]  # type: ignore[return-value]
+
+    def varying_axes(self, copies: Copies) -> list[int]:
+        """The axes along which some mask does not just repeat itself."""
+        found: set[int | None] = set()
+        for mask in self.hiding.masks:
+            sizes, repeats = ir.shape(mask.operand), copies[mask.operand]
+            found.update(to for axis, to in enumerate(mask.places) if repeats.get(axis, 1) < sizes[axis])
+        return sorted(axis for axis in found if axis is not None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +91,9 @@ def match_attention(exp: ir.Eqn, graph: Graph) -> Attention | None:
     between = graph.order.between(labels)
     obstacle = _obstacle(shift, labels, weights, between, graph)
     nodes = sorted(between.union(labels))
-    return Attention(exp, ir.shape(exp.outvars[0])[axis], softmax.hiding, softmax.peak, labels, nodes, weights, obstacle)
+    return Attention(
+        exp, ir.shape(exp.outvars[0])[axis], softmax.hiding, softmax.peak, labels, nodes, weights, obstacle
+    )
 
 
 def _maximum_behind(peak: ir.Atom, graph: Graph) -> ir.Eqn | None:

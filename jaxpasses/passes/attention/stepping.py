@@ -154,9 +154,13 @@ def fill(plan: Stepping, nodes: Sequence[int], values: ir.Values, position: Any)
     values.replay([graph.eqns[node] for node in nodes], rule)
     for peak, (attention, queries) in plan.facts.attentions.items():
         if (peak, queries) in plan.rows:
-            is_exact &= (exactness.stands_out(attention.hiding, values[peak]) | ~is_earlier(values[peak], queries)).all()
+            is_exact &= (
+                exactness.stands_out(attention.hiding, values[peak]) | ~is_earlier(values[peak], queries)
+            ).all()
     # Later positions are stale by the time that they are read, and must then hold no NaN.
-    own = [jnp.where(is_earlier(values[v], axis), values[v], jnp.zeros_like(values[v])) for v, axis in plan.cached.items()]
+    own = [
+        jnp.where(is_earlier(values[v], axis), values[v], jnp.zeros_like(values[v])) for v, axis in plan.cached.items()
+    ]
     return Caches(own, [inner[node] for node in plan.inner]), is_exact
 
 

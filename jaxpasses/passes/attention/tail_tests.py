@@ -42,8 +42,7 @@ class TailTests:
     def reads(self, claim: Claim) -> Sequence[ir.Atom]:
         eqn = self.tails.graph.eqns[claim.node]
         if isinstance(claim, Hides):
-            hiding = self.tails.softmaxes[claim.node].hiding
-            return [*(mask.operand for mask in hiding.masks), *(addend.operand for addend in hiding.addends)]
+            return self.tails.softmaxes[claim.node].hiding.operands
         return [eqn.invars[claim.position]] if isinstance(claim, Vanishes) else eqn.invars[1:]
 
     def distinct(self, claims: Iterable[Claim]) -> list[Claim]:

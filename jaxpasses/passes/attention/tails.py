@@ -18,6 +18,7 @@ from jaxpasses import ir
 from jaxpasses.analysis import families
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.vanishing import PRODUCTS, vanishing_results
+from jaxpasses.analysis.views import Step
 from jaxpasses.passes.attention import lengths
 from jaxpasses.passes.attention.causality import Obstacle
 from jaxpasses.passes.attention.lengths import Runs
@@ -79,7 +80,7 @@ class Tails:
         self.softmaxes = {order.node(eqn): one for one in softmaxes for eqn in (one.maximum, one.exp)}
         # What comes before the first product is cheap. It runs whole, so that masks and random bits are as they were.
         self._late = order.descendants(node for node, eqn in enumerate(graph.eqns) if eqn.primitive.name in _HEAVY)
-        self._random = order.descendants(n for n, eqn in enumerate(graph.eqns) if eqn.primitive.name in families.RANDOM)
+        self._erratic = order.descendants(node for node, eqn in enumerate(graph.eqns) if _is_erratic(eqn, graph))
         self.cuts = self.spread(first.axis)
         self.readers: dict[int, int] = {}
         self.padded: set[ir.Var] = set()
@@ -109,7 +110,7 @@ class Tails:
         return Corner(label for labels in by_label for label in labels.values()) - kept
 
     def spread(self, axis: int) -> dict[int, list[dict[int, lengths.Run]]]:
-        """For the late nodes that an axis of the first softmax passes through, where it lies in each of their values."""
+        """For the late nodes that an axis of the first softmax reaches, where it lies in each of their values."""
         graph, cuts = self.graph, dict[int, list[dict[int, lengths.Run]]]()
         for var, runs in lengths.follow(self.first.exp.outvars[0], axis, graph, self._may_hold).items():
             for node in self._late.intersection([*graph.order.producers([var]), *graph.order.readers[var]]):
@@ -165,7 +166,9 @@ class Tails:
         if eqn.primitive.name in ("pad", "reshape", "slice"):
             return [{axis: i for i, axis in enumerate(sorted(runs))} for runs in cut]
         signature = self.graph.axes[eqn]
-        return [{axis: names[axis] for axis in runs} for runs, names in zip(cut, [*signature.operands, *signature.results])]
+        return [
+            {axis: names[axis] for axis in runs} for runs, names in zip(cut, [*signature.operands, *signature.results])
+        ]
 
     def _why_nothing(self, node: int, tail: Corner) -> Claims | None:
         """Why a reduction may leave out a corner."""
@@ -188,7 +191,9 @@ class Tails:
             return None
         each = [self._operand_zero(node, position, tail) for position in range(len(eqn.invars))]
         if name in PRODUCTS:
-            return min((claims for claims in each if claims is not None), key=_untested, default=None)
+            # A zero that has come this far is surer than a value that only looks like a mask.
+            known = sorted(zip(each, eqn.invars), key=lambda pair: (not self.made(pair[1]), _untested(pair[0] or ())))
+            return next((claims for claims, _ in known if claims is not None), None)
         is_zero = [claims is not None for claims in each]
         if name == "select_n" and len(each) == 3 and is_zero[1] != is_zero[2] and self._is_early(eqn.invars[0]):
             picks_zero = Vanishes(node, 0, self._corner(node, 0, tail), int(is_zero[2]))
@@ -220,7 +225,7 @@ class Tails:
 
     def _is_early(self, atom: ir.Atom) -> bool:
         node = self.graph.order.node_of.get(atom) if isinstance(atom, ir.Var) else None
-        return node not in self._late and node not in self._random
+        return node not in self._late and node not in self._erratic
 
     def _visit_readers(self, var: ir.Var) -> Obstacle | None:
         order, runs = self.graph.order, self.made(var)
@@ -247,10 +252,18 @@ class Tails:
         return Obstacle(order.eqns[node], "gives a result for them too") if var in order.results else None
 
 
+def _is_erratic(eqn: ir.Eqn, graph: Graph) -> bool:
+    """Whether it makes flags that have nothing to do with padding, as dropout and the derivative of `max` do."""
+    if eqn.primitive.name not in ("eq", "ge", "gt", "le", "lt", "ne"):
+        return eqn.primitive.name in families.RANDOM
+    sources = ir.variables(graph.view(atom, Step.REARRANGE | Step.SLICE | Step.COPY).source for atom in eqn.invars)
+    computed = (var for var in sources if graph.producer(var) and var not in graph.constants)
+    return any(not graph.range(var).integral for var in computed)
+
+
 def _corners(names: Iterable[Any] | Mapping[Any, Any]) -> list[Corner]:
     return [Corner(some) for count in range(1, len(list(names)) + 1) for some in itertools.combinations(names, count)]
 
 
-def _untested(claims: Claims) -> int:
-    """A zero that a softmax makes is surer than one that only looks like a mask."""
+def _untested(claims: Iterable[Claim]) -> int:
     return sum(isinstance(claim, Vanishes) for claim in claims)

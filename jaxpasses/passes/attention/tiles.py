@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import heapq
 from collections.abc import Sequence
+from typing import Any
 
 from jaxpasses import ir
 from jaxpasses.analysis import families, vanishing
@@ -47,7 +48,7 @@ class Tiling:
         axes = queries, softmax.axis
         self.sizes = tuple(ir.shape(softmax.exp.outvars[0])[axis] for axis in axes)
         self.labels: dict[int, Axes] = {graph.order.node(eqn): axes for eqn in (softmax.maximum, softmax.exp)}
-        self._weights = {softmax.exp.outvars[0]: axes}
+        self._weights: dict[Any, Axes] = {softmax.exp.outvars[0]: axes}
         self._follow_weights()
         self._follow_rows()
 
@@ -83,7 +84,7 @@ class Tiling:
             self.labels[node] = labels
             var, axes = self.result(node, labels)
             if None not in axes:
-                self._weights[var] = axes  # type: ignore[assignment]
+                self._weights[var] = axes
                 for reader in graph.order.readers[var]:
                     heapq.heappush(pending, reader)
 
@@ -114,7 +115,9 @@ class Tiling:
             if eqn.primitive.name not in families.FUSIBLE | families.REDUCTIONS:
                 continue
             operands = zip(eqn.invars, graph.axes[eqn].operands)
-            found = {self._labels_by(eqn, names, rows[x]) for x, names in operands if isinstance(x, ir.Var) and x in rows}
+            found = {
+                self._labels_by(eqn, names, rows[x]) for x, names in operands if isinstance(x, ir.Var) and x in rows
+            }
             labels = found.pop() if len(found) == 1 else None
             if labels and labels[0] in graph.axes[eqn].results[0] and self._is_narrow(eqn.outvars[0]):
                 self.labels[node] = labels
@@ -160,7 +163,7 @@ class Tiling:
         order = self.graph.order
         steps = dict(self._walk(list(self.labels))[0])
         gone, hiding = set(self.labels), self.softmax.hiding
-        read = {*order.results, *self._taken, *ir.variables(one.operand for one in (*hiding.masks, *hiding.addends))}
+        read = {*order.results, *self._taken, *ir.variables(hiding.operands)}
         for node in sorted(steps.keys() - gone, reverse=True):
             (var,) = order.eqns[node].outvars
             if var not in read and gone.issuperset(order.readers[var]):
@@ -174,7 +177,9 @@ class Tiling:
     @functools.cached_property
     def stages(self) -> list[Stage]:
         order, nodes = self.graph.order, self.nodes
-        whole = {order.node_of[var] for var in (*order.escaping(nodes), *self._taken) if order.node_of.get(var) in nodes}
+        whole = {
+            order.node_of[var] for var in (*order.escaping(nodes), *self._taken) if order.node_of.get(var) in nodes
+        }
         levels = order.levels(nodes, lambda node, earlier: order.eqns[earlier].outvars[0] not in self._taken)
         by_level = collections.defaultdict(list)
         for node in sorted(whole):
@@ -188,7 +193,7 @@ class Tiling:
 
     def _walk(self, nodes: Sequence[int]) -> tuple[list[tuple[int, Axes]], list[Tile]]:
         pending = [(node, self.labels[node]) for node in nodes]
-        steps, taken = dict.fromkeys(pending), {}
+        steps, taken = dict.fromkeys(pending), dict[Tile, None]()
         while pending:
             for atom, axes in self.operands(*pending.pop()):
                 if not isinstance(atom, ir.Var):

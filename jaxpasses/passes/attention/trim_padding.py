@@ -25,7 +25,7 @@ from jaxpasses.passes.attention.trimmed import Trimmed
 from jaxpasses.rewriting import Hazard, Pass, Proposal, Refusal, Rewrite, Rule, Site
 from jaxpasses.rewriting.wording import memory_note, named
 from jaxpasses.targets import Target
-from jaxpasses.targets import attention as prices
+from jaxpasses.targets import positions as prices
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +43,7 @@ class TrimPadding(Pass):
             object.__setattr__(self, "lengths", self._sorted_lengths("lengths"))
 
     def _rules(self, target: Target) -> Sequence[Rule]:
-        min_gain = prices.MIN_GAIN if self.lengths is None else 0
+        min_gain = prices.MIN_GAIN_TO_TRIM if self.lengths is None else 0
         return [Rule({"exp"}, self._propose_all, min_gain, avoids=[ATTENTION_WINDOW, DERIVED_CACHE, SHORTER_LENGTH])]
 
     def _propose_all(self, site: Site) -> Iterator[Proposal]:
@@ -63,6 +63,9 @@ class TrimPadding(Pass):
     def _propose(self, softmax: Softmax, tails: Tails, site: Site) -> Proposal:
         graph, length = site.graph, tails.length
         cut = [graph.eqns[node] for node in tails.cuts]
+        copies = Copies(graph)
+        if not _cuts_all_that_masks_vary_along(softmax, tails, copies):
+            return None
         if tails.obstacle:
             has_padding = any(mask.operand not in graph.constants for mask in softmax.hiding.masks)
             eqn, reason = tails.obstacle
@@ -74,15 +77,25 @@ class TrimPadding(Pass):
         saving, size = site.timing.total(cut), sum(map(ir.code_size, eqns))
         if self.lengths is None and site.share_of_program(saving) < prices.LEAST_SHARE_TO_TRIM:
             return None
-        copies = Copies(graph)
         tests = TailTests(tails, find_batch(tails, copies), copies)
         lengths = self.lengths or prices.shorter_lengths(length, site.code_allowance(saving) / size)
-        lengths = [n for n in lengths if n < length and tails.fits(n) and not any(_never_holds(claim, n, tails) for claim in tests.distinct(tails.claims))]
-        varying = (var for claim in tails.claims if not isinstance(claim, Divides) for var in ir.variables(tests.reads(claim)))
+        lengths = [
+            n
+            for n in lengths
+            if n < length
+            and tails.fits(n)
+            and not any(_never_holds(claim, n, tails) for claim in tests.distinct(tails.claims))
+        ]
+        varying = (
+            var for claim in tails.claims if not isinstance(claim, Divides) for var in ir.variables(tests.reads(claim))
+        )
         if not lengths or graph.constants.issuperset(varying) or not site.fixed.isdisjoint(tails.cuts):
             return None
         if effect := next((eqn for node, eqn in zip(tails.nodes, eqns) if not graph.order.pure[node]), None):
-            return Refusal(f"the last of {length} positions may be padding, but {named(effect)} stands in the model's midst", at=effect)
+            return Refusal(
+                f"the last of {length} positions may be padding, but {named(effect)} stands in the model's midst",
+                at=effect,
+            )
 
         trimmed = Trimmed(tails, tests, lengths)
         memory = memory_note(sum(map(ir.nbytes, trimmed.outputs)))
@@ -96,6 +109,12 @@ class TrimPadding(Pass):
             price=functools.partial(prices.trimming, graph, cut, eqns, trimmed.outputs),
             hazards=Hazard.DROPS_NAN | Hazard.INDEXES | Hazard.BRANCHES,
         )
+
+
+def _cuts_all_that_masks_vary_along(softmax: Softmax, tails: Tails, copies: Copies) -> bool:
+    """If all queries stay and each has a mask of its own, some see the last keys. `BlockAttention` serves that."""
+    shape, cut = ir.shape(softmax.exp.outvars[0]), tails.cuts[tails.graph.order.node(softmax.exp)][0]
+    return all(axis in cut for axis in softmax.varying_axes(copies) if shape[axis] >= tails.length)
 
 
 def _never_holds(claim: Claim, length: int, tails: Tails) -> bool:

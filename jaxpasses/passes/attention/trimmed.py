@@ -131,7 +131,9 @@ class Trimmed:
             limits = [sizes[axis] if axis in runs else limit for axis, limit in enumerate(eqn.params["limit_indices"])]
             return ir.bind(eqn, operands, limit_indices=tuple(limits))
         pairs = zip(cut, [*signature.operands, *signature.results])
-        scales = {names[a]: Fraction(run.length - dropped, run.length) for own, names in pairs for a, run in own.items()}
+        scales = {
+            names[a]: Fraction(run.length - dropped, run.length) for own, names in pairs for a, run in own.items()
+        }
         scales.pop(None, None)
         return graph.axes.resize(eqn, operands, scales)
 

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from jaxpasses import ir
 from jaxpasses.analysis import effects, families
 from jaxpasses.analysis.graph import Graph
-from jaxpasses.analysis.marks import ATTENTION_WINDOW
+from jaxpasses.analysis.marks import ATTENTION_WINDOW, SHORTER_LENGTH
 from jaxpasses.analysis.restriction import Restriction
 from jaxpasses.context import Context
 from jaxpasses.passes.attention.softmax import Attention, match_attention
@@ -43,7 +43,7 @@ class WindowAttention(Pass):
 
     def _rules(self, target: Target) -> Sequence[Rule]:
         min_gain = prices.MIN_GAIN if self.windows is None else 0
-        return [Rule.for_each({"exp"}, self._propose, min_gain=min_gain, avoids=[ATTENTION_WINDOW])]
+        return [Rule.for_each({"exp"}, self._propose, min_gain=min_gain, avoids=[ATTENTION_WINDOW, SHORTER_LENGTH])]
 
     def _rewrite(self, jaxpr: ir.Jaxpr, context: Context) -> tuple[ir.Jaxpr, list[Note]]:
         # In newer releases of JAX a softmax is a call with a derivative rule, which must be kept if it may be needed.

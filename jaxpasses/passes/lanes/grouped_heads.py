@@ -14,9 +14,9 @@ import jax.numpy as jnp
 
 from jaxpasses import ir
 from jaxpasses.analysis.axes import contract
+from jaxpasses.analysis.copies import Copies
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.views import Step
-from jaxpasses.analysis.copies import Copies
 from jaxpasses.rewriting import Rewrite
 from jaxpasses.targets.layouts import larger_side
 

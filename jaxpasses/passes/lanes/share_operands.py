@@ -22,10 +22,10 @@ from jax import lax
 from jaxpasses import ir
 from jaxpasses.analysis.axes import AxisTable, Signature, contract
 from jaxpasses.analysis.choices import is_guard
+from jaxpasses.analysis.copies import Copies, has_plain_arrays
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.marks import ATTENTION_WINDOW
 from jaxpasses.analysis.parts import Window
-from jaxpasses.analysis.copies import Copies, has_plain_arrays
 from jaxpasses.passes.lanes.grouped_heads import unmerge_repeats
 from jaxpasses.passes.lanes.shared_in_loops import SharedAxes, share_in_bodies
 from jaxpasses.passes.lanes.summed_lanes import sum_within_products

@@ -16,8 +16,8 @@ import jax.numpy as jnp
 
 from jaxpasses import ir
 from jaxpasses.analysis import families
-from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.copies import Copies
+from jaxpasses.analysis.graph import Graph
 from jaxpasses.rewriting import Note, Site
 from jaxpasses.targets.lanes import WORTH_DOING_ONCE
 

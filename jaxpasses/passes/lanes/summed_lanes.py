@@ -19,9 +19,9 @@ from jax import lax
 from jaxpasses import ir
 from jaxpasses.analysis import families
 from jaxpasses.analysis.axes import Signature, contract
+from jaxpasses.analysis.copies import has_plain_arrays
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.views import Step, View
-from jaxpasses.analysis.copies import has_plain_arrays
 from jaxpasses.rewriting import Proposal, Rewrite, Site
 from jaxpasses.targets import lanes
 

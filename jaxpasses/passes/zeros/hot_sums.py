@@ -86,7 +86,10 @@ class _HotSum:
         result, (var,) = list(self.signature.results[0]), self.eqn.outvars
         zeros = zeros_for_sums(var)
         summed = [axis for axis, name in enumerate(names) if name != _ROW and name not in result]
-        terms, rest = lax.reduce_sum(terms.astype(zeros.dtype), summed), [name for name in result if name not in self.labels]
+        terms, rest = (
+            lax.reduce_sum(terms.astype(zeros.dtype), summed),
+            [name for name in result if name not in self.labels],
+        )
         kept = [name for name in names if name == _ROW or name in result]
         terms = _arranged(terms, kept, [_ROW, *rest], {_ROW: self.hot.count, **dict(zip(result, ir.shape(var)))})
         written = [i for i, name in enumerate(self.labels) if name in result]

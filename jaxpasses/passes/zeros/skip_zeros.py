@@ -111,8 +111,15 @@ def _is_ours(plan: Plan) -> bool:
     grid = plan.grid
     if not plan.stages or not grid.mask.is_named or grid.picks:
         return bool(plan.stages)
-    products = [cut for cut in plan.cuts.values() if cut.eqn.primitive.name in PRODUCTS - {"mul"}]
-    return bool(grid.group) and any(not any(map(grid.is_group, ties)) for cut in products for _, ties in cut.operands)
+    for cut in plan.cuts.values():
+        if cut.eqn.primitive.name in PRODUCTS - {"mul"}:
+            (_, rows), (_, weights) = sorted(
+                cut.operands, key=lambda part: (not grid.has_rows(part[1]), ir.size(part[0]))
+            )
+            is_expert = any(map(grid.is_group, weights)) and not grid.has_rows(weights)
+            if is_expert and not any(map(grid.is_group, rows)):
+                return True
+    return False
 
 
 def _ends_at_its_flags(plan: Plan) -> bool:

@@ -28,6 +28,13 @@ FAULTS = {
     "ComputeParts": ("passes/parts/shifts.py", "start=span.start - low", "start=span.start + low"),
     "SkipZeros": ("passes/zeros/chunks.py", "lax.iota(jnp.int32, size) < count", "lax.iota(jnp.int32, size) <= count"),
     "IndexOneHots": ("passes/zeros/hot_rows.py", "(ids <= high)", "(ids < high)"),
+    "BlockAttention": ("passes/attention/blocked.py", "True if width is None else self._is_exact(tiles)", "True"),
+    "TrimPadding": ("passes/attention/tail_tests.py", "positions >= run.length", "positions > run.length"),
+    "DeriveKVCache": (
+        "passes/attention/stepping.py",
+        "like.shape, axis) < position",
+        "like.shape, axis) < position - 1",
+    ),
     "HoistInvariants": ("passes/loops/summed_cotangents.py", "total + values[var] for", "values[var] for"),
     "DropFinishedLanes": (
         "passes/lanes/lane_loops.py",

@@ -22,7 +22,7 @@ from jaxpasses import explain, optimize, passes
 COLLECTIVE = re.compile(r" (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)(?:-start)?\(")
 # These could add communication where XLA splits arrays by itself.
 NEED_SHARD_MAP = {"WindowAttention", "CompactLanes", "NarrowSelects", "ComputeParts", "DropFinishedLanes", "ExitEarly"}
-NEED_SHARD_MAP |= {"SkipZeros", "IndexOneHots"}
+NEED_SHARD_MAP |= {"SkipZeros", "IndexOneHots", "BlockAttention", "TrimPadding", "DeriveKVCache"}
 
 
 def collectives(compiled):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from jaxpasses import ir
 from jaxpasses.analysis.restriction import Restriction
-from jaxpasses.targets import layouts
+from jaxpasses.targets import hoisting, layouts
 from jaxpasses.targets.gain import Gain
 from jaxpasses.targets.target import Target
 
@@ -24,7 +24,7 @@ def windowing(operands: Restriction, eqns: Sequence[ir.Eqn], results: Sequence[i
     """At best it reads next to nothing. At worst the cache is full, and it runs as it did."""
     timing = target.timing(operands.graph.jaxpr)
     choosing = _BRANCHES_TO_CHOOSE * target.branch + _KERNELS_TO_CHOOSE * target.kernel
-    storing = timing.to_store([*ir.free_variables(eqns), *results])
+    storing = hoisting.storing_anew([*ir.free_variables(eqns), *results], operands.graph, target)
     return Gain(timing.total(eqns) + _transposing(eqns, target), choosing, loss=choosing + storing)
 
 

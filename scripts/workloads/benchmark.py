@@ -373,6 +373,57 @@ def one_hot_lookup():
     return Workload(jax.grad(loss), (random(8000, 256), jnp.arange(512) * 11))
 
 
+def banded_gradient():
+    """Each of 2,048 queries sees 256 keys."""
+
+    def loss(q, k, v):
+        return jnp.square(jax.nn.dot_product_attention(q, k, v, is_causal=True, local_window_size=(255, 0))).mean()
+
+    return Workload(jax.grad(loss, (0, 1, 2)), tuple(random(3, 1, 2048, 4, 64)))
+
+
+def transformer_layer(weights, x, attend):
+    q, k, v = jnp.moveaxis((jax.nn.standardize(x) @ weights[0]).reshape(*x.shape[:2], 3, 4, 64), 2, 0)
+    x += attend(q, k, v).reshape(x.shape)
+    return x + expert(jax.nn.standardize(x), *weights[1:])
+
+
+def transformer(params, tokens, **mask):
+    x = params["table"][tokens]
+    for weights in params["layers"]:
+        x = transformer_layer(weights, x, lambda *qkv: jax.nn.dot_product_attention(*qkv, **mask))
+    return x
+
+
+def transformer_params():
+    shapes = (256, 768), (256, 1024), (1024, 256)
+    return {"table": random(1000, 256), "layers": [[random(4, *s)[i] / s[0] ** 0.5 for s in shapes] for i in range(4)]}
+
+
+def mean_embeddings(params, tokens, valid):
+    y = transformer(params, tokens, mask=valid[:, None, None])
+    return (y * valid[..., None]).sum(1) / valid.sum(1, keepdims=True)
+
+
+def padded_sentences():
+    """Eight sentences of up to 60 tokens, padded to 128."""
+    valid = jnp.arange(128) < jnp.arange(11, 61, 7)[:, None]
+    return Workload(mean_embeddings, (transformer_params(), jax.random.randint(KEY, (8, 128), 0, 1000), valid))
+
+
+def sampling_without_cache():
+    """The whole model runs on a buffer of 64 tokens for each new one."""
+
+    def fun(params, tokens):
+        def step(i, tokens):
+            logits = transformer(params, tokens, is_causal=True) @ params["table"].T
+            return tokens.at[:, i].set(jax.random.categorical(jax.random.fold_in(KEY, i), logits[:, i - 1] / 99))
+
+        return lax.fori_loop(1, tokens.shape[1], step, tokens)
+
+    return Workload(fun, (transformer_params(), jnp.ones((1, 64), int)))
+
+
 GPT2_PROMPT, GPT2_LENGTH = 3, 48
 
 
@@ -405,6 +456,7 @@ GROUPS = {
     "parts": [last_position, gradient_of_rows, leverages, thinned_simulation, best_matches],
     "loops": [masked_iteration, mandelbrot, shuffle_in_place, reparametrized_rnn],
     "zeros": [masked_training, expert_training, one_hot_lookup],
+    "attention": [banded_gradient, padded_sentences, sampling_without_cache],
     "decode": [flax_decode, flax_decode_bfloat16, one_step_per_call, restacked_caches, scanned_layers, distilgpt2],
     "neutral": [optax_adam, cartpole, warm_call],
 }

@@ -290,6 +290,42 @@ def one_hot(spec, flags, x, w, i):
     return _derivatives(spec, lambda x, w: jnp.sin(hot @ w * (hot * x).sum(1, keepdims=True)).sum(), x, w)
 
 
+def _attend(spec, x, w, shown):
+    y = ARMS[spec.arm](x, w)
+    return x + jax.nn.softmax(jnp.where(shown, y @ x.T / x.shape[1], -1e9)) @ y
+
+
+def masked_attention(spec, flags, x, w, _):
+    """A fixed mask, or documents of which there is only one if all flags are set."""
+    at, documents = jnp.arange(len(x)), jnp.cumsum(~flags) // 64
+    shown = {"same": at[:, None] >= at, "zeros": jnp.abs(at[:, None] - at) < 100}.get(spec.other)
+    shown = documents[:, None] == documents if shown is None else shown
+    if spec.other in ("zeros", "scaled") and not spec.negated:
+        return _attend(spec, x, w, shown)
+    return _derivatives(spec, lambda *args: jnp.square(_attend(spec, *args, shown).astype(float)).mean(), x, w)
+
+
+def padded_batch(spec, flags, x, w, _):
+    """With all flags set there is no padding."""
+    length = min(len(x), 128)
+    valid = jnp.arange(length) <= flags.mean() * length
+
+    def pooled(x, w):
+        rows = jax.vmap(lambda x: _attend(spec, _attend(spec, x, w, valid), w, valid))(x.reshape(-1, length, len(w)))
+        return (rows * valid[:, None]).sum(1)
+
+    if spec.other == "same":
+        return pooled(x, w)
+    return _derivatives(spec, lambda *args: jnp.square(pooled(*args).astype(float)).mean(), x, w)
+
+
+def sampler_without_cache(spec, flags, x, w, _):
+    def step(i, x):
+        return x.at[i].set(jnp.tanh(_attend(spec, x, w, jnp.tri(len(x), dtype=bool)))[i - 1])
+
+    return lax.fori_loop(1, 4 if spec.negated else 16, step, x[:256])
+
+
 def _derivatives(spec, loss, x, w):
     """The gradient or, if negated, a product with the Hessian, in the shape of `x`."""
     gradient = jax.grad(loss, (0, 1))
@@ -326,6 +362,9 @@ KINDS = {
         masked_gradient,
         mixture_of_experts,
         one_hot,
+        masked_attention,
+        padded_batch,
+        sampler_without_cache,
         invariant_layers,
     ]
 }

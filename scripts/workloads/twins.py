@@ -331,3 +331,41 @@ def expert_training(params, x):
 @twin
 def one_hot_lookup(table, ids):
     return jnp.zeros_like(table).at[ids].add(jnp.cos(table[ids]))
+
+
+@twin
+def banded_gradient(q, k, v):
+    """Each block of 256 queries attends to its own keys and those of the block before."""
+    distance = jnp.arange(256, 512)[:, None] - jnp.arange(512)
+    shown = (distance >= 0) & (distance < 256) & ((jnp.arange(8) > 0)[:, None, None] | (jnp.arange(512) >= 256))
+
+    def loss(*qkv):
+        q, k, v = (x.reshape(8, 256, 4, 64) for x in qkv)
+        k, v = (jnp.concatenate([jnp.roll(x, 1, 0), x], 1) for x in (k, v))
+        return jnp.square(jax.nn.dot_product_attention(q, k, v, mask=shown[:, None])).mean()
+
+    return jax.grad(loss, (0, 1, 2))(q, k, v)
+
+
+@twin
+def padded_sentences(params, tokens, valid):
+    return benchmark.mean_embeddings(params, tokens[:, :64], valid[:, :64])
+
+
+@twin
+def sampling_without_cache(params, tokens):
+    def step(i, state):
+        tokens, caches = state
+        x, written = params["table"][tokens[:, i - 1][:, None]], []
+
+        def attend(cache, q, k, v):
+            written.append([old.at[:, i - 1].set(new[0, 0]) for old, new in zip(cache, (k, v))])
+            scores = jnp.where(jnp.arange(64) < i, jnp.einsum("hd,hsd->hs", q[0, 0], written[-1][0]) / 8, -jnp.inf)
+            return jnp.einsum("hs,hsd->hd", jax.nn.softmax(scores), written[-1][1])
+
+        for weights, cache in zip(params["layers"], caches):
+            x = benchmark.transformer_layer(weights, x, functools.partial(attend, cache))
+        logits = jnp.einsum("bd,vd->bv", x[:, 0], params["table"])
+        return tokens.at[:, i].set(jax.random.categorical(jax.random.fold_in(benchmark.KEY, i), logits / 99)), written
+
+    return lax.fori_loop(1, 64, step, (tokens, [[jnp.zeros((4, 64, 64))] * 2] * 4))[0]

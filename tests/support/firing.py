@@ -44,6 +44,30 @@ def one_hot_product(level, x):
     return jnp.einsum("bi,bij->bj", jax.nn.one_hot(x.argmax(1) + level, x.shape[1]), x[:, :, None] * x[:, None])
 
 
+def attend(x, shown):
+    x = jnp.tanh(x @ jnp.cos(jnp.arange(4.0).reshape(2, 2)))
+    return x + jax.nn.softmax(jnp.where(shown, x @ x.mT, -1e30)) @ x
+
+
+def as_positions(x):
+    return x.reshape(len(x), -1, 2)
+
+
+def causal(level, x):
+    return attend(as_positions(x) * level, jnp.tri(x.shape[1] // 2, dtype=bool)).reshape(x.shape)
+
+
+def padded(level, x):
+    return jnp.tile(attend(as_positions(x), jnp.arange(x.shape[1] // 2) < level)[:, 0], x.shape[1] // 2)
+
+
+def sampler(level, x):
+    def step(i, x):
+        return x.at[:, i].set(attend(x, jnp.tri(x.shape[1], dtype=bool))[:, i - 1])
+
+    return lax.fori_loop(level, x.shape[1] // 2, step, as_positions(x)).reshape(x.shape)
+
+
 def selected_write(level, x):
     return jnp.where(x[:, :1] > 0, x.at[jnp.arange(len(x)), (level + jnp.arange(len(x))) % 16].set(7), x)
 
@@ -100,6 +124,9 @@ PROGRAMS = {
     "ComputeParts": (passes.ComputeParts(min_gain=0), last_row),
     "SkipZeros": (passes.SkipZeros(chunk=2, min_gain=0), masked_gradient),
     "IndexOneHots": (passes.IndexOneHots(min_gain=0), one_hot_product),
+    "BlockAttention": (passes.BlockAttention(block=2), causal),
+    "TrimPadding": (passes.TrimPadding(lengths=[4]), padded),
+    "DeriveKVCache": (passes.DeriveKVCache(min_gain=0), sampler),
     "HoistInvariants": (passes.HoistInvariants(min_gain=0), layers_in_a_loop),
     "DropFinishedLanes": (passes.DropFinishedLanes(chunk=2), uneven_lanes),
     "WriteInPlace": (passes.WriteInPlace(min_gain=0), swapping),

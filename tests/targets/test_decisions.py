@@ -147,6 +147,34 @@ def one_hot_lookup(rows, words):
     return lambda ids, table: jax.nn.one_hot(ids, words) @ table, floats(rows, dtype=jnp.int32), floats(words, 512)
 
 
+def attend(x, w, shown):
+    return x + jax.nn.softmax(jnp.where(shown, (x @ w) @ x.mT, -1e30)) @ x
+
+
+def banded(batch, length):
+    def fun(x, w):
+        return attend(x, w, jnp.abs(jnp.arange(length)[:, None] - jnp.arange(length)) < length // 16)
+
+    return fun, floats(batch, length, 64), floats(64, 64)
+
+
+def padded_batch(batch, length, width):
+    def fun(x, w, shown):
+        return jnp.einsum("bs,bsd->bd", shown.astype(x.dtype), attend(layers(x, w, 64), w, shown[:, None]))
+
+    return fun, floats(batch, length, width), floats(width, width), flags(batch, length)
+
+
+def sampler(length, width):
+    def fun(x, w):
+        def step(i, x):
+            return x.at[:, i].set(attend(layers(x, w), w, jnp.tri(length, dtype=bool))[:, i - 1])
+
+        return lax.fori_loop(1, length, step, x)
+
+    return fun, floats(1, length, width), floats(width, width)
+
+
 # The program, and the passes that change it on CPU, GPU and TPU.
 DECISIONS = {
     "tiny_select": (scalar_select(2, 4), "", "", ""),
@@ -163,6 +191,12 @@ DECISIONS = {
     "large_masked_training": (masked_training(65536, 4096), *["SkipZeros"] * 3),
     "short_one_hot": (one_hot_lookup(4096, 4), "", "", ""),
     "long_one_hot": (one_hot_lookup(4096, 32000), "IndexOneHots", "IndexOneHots", ""),
+    "short_band": (banded(2, 64), "", "", ""),
+    "long_band": (banded(64, 8192), *["BlockAttention"] * 3),
+    "tiny_padded_batch": (padded_batch(2, 32, 4), "", "", ""),
+    "large_padded_batch": (padded_batch(256, 128, 2048), *["TrimPadding"] * 3),
+    "tiny_sampler": (sampler(4, 4), "", "", ""),
+    "large_sampler": (sampler(4096, 1024), "DeriveKVCache WindowAttention", *["DeriveKVCache MergeConds"] * 2),
     "tiny_part": (last_row(4, 8), "", "", ""),
     "small_part": (last_row(256, 128), "ComputeParts", "", ""),
     "large_part": (last_row(4096, 2048), *["ComputeParts"] * 3),

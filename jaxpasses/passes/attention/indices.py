@@ -61,6 +61,8 @@ def _as_sum(atom: ir.Atom, graph: Graph) -> Sum | None:
         if left is not None and right is not None:
             (left.update if name == "add" else left.subtract)(right)
         return None if right is None else left
+    if eqn and name == "pvary":
+        return _as_sum(eqn.invars[0], graph)
     if eqn and name == "select_n" and _is_negative_test(eqn, graph):
         return _as_sum(eqn.invars[1], graph)
     return Sum(ir.variables([source])) if isinstance(source, ir.Var) and ir.size(source) == 1 else None

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxpasses import ir
+from jaxpasses.analysis.marks import ALL_LANES
 from jaxpasses.analysis.parts import Window
 from jaxpasses.analysis.views import Step
 from jaxpasses.passes.attention import exactness
@@ -158,10 +159,13 @@ def fill(plan: Stepping, nodes: Sequence[int], values: ir.Values, position: Any)
                 exactness.stands_out(attention.hiding, values[peak]) | ~is_earlier(values[peak], queries)
             ).all()
     # Later positions are stale by the time that they are read, and must then hold no NaN.
-    own = [
-        jnp.where(is_earlier(values[v], axis), values[v], jnp.zeros_like(values[v])) for v, axis in plan.cached.items()
-    ]
+    with ALL_LANES.scope():
+        own = [_only_where(is_earlier(values[var], axis), values[var]) for var, axis in plan.cached.items()]
     return Caches(own, [inner[node] for node in plan.inner]), is_exact
+
+
+def _only_where(flags: Any, value: Any) -> Any:
+    return jnp.where(flags, value, jnp.zeros_like(value))
 
 
 class Trip:

@@ -28,6 +28,7 @@ Corner = frozenset[int]
 
 _HEAVY = frozenset({"conv_general_dilated", "dot_general"})
 _SUMS = _HEAVY | {"reduce_sum", "scatter-add"}
+_KEEPING_ZERO = frozenset({"abs", "sin", "sqrt", "square", "tanh"})
 _READERS = frozenset({"dynamic_slice", "gather", "slice"})
 _PLACING = frozenset({"dynamic_update_slice", "pad", "scatter-add"})
 
@@ -194,6 +195,8 @@ class Tails:
             # A zero that has come this far is surer than a value that only looks like a mask.
             known = sorted(zip(each, eqn.invars), key=lambda pair: (not self.made(pair[1]), _untested(pair[0] or ())))
             return next((claims for claims, _ in known if claims is not None), None)
+        if name in _KEEPING_ZERO or (name == "integer_pow" and eqn.params["y"] > 0):
+            return each[0]
         is_zero = [claims is not None for claims in each]
         if name == "select_n" and len(each) == 3 and is_zero[1] != is_zero[2] and self._is_early(eqn.invars[0]):
             picks_zero = Vanishes(node, 0, self._corner(node, 0, tail), int(is_zero[2]))

@@ -114,7 +114,7 @@ class TrimPadding(Pass):
 def _cuts_all_that_masks_vary_along(softmax: Softmax, tails: Tails, copies: Copies) -> bool:
     """If all queries stay and each has a mask of its own, some see the last keys. `BlockAttention` serves that."""
     shape, cut = ir.shape(softmax.exp.outvars[0]), tails.cuts[tails.graph.order.node(softmax.exp)][0]
-    return all(axis in cut for axis in softmax.varying_axes(copies) if shape[axis] >= tails.length)
+    return len(cut) > 1 or all(axis in cut for axis in softmax.varying_axes(copies) if shape[axis] >= tails.length)
 
 
 def _never_holds(claim: Claim, length: int, tails: Tails) -> bool:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxpasses import ir
-from jaxpasses.analysis.marks import SHORTER_LENGTH
+from jaxpasses.analysis.marks import ATTENTION_WINDOW, SHORTER_LENGTH
 from jaxpasses.analysis.regions import with_expansions
 from jaxpasses.passes.attention import exactness
 from jaxpasses.passes.attention.lengths import Runs
@@ -48,7 +48,7 @@ class Trimmed:
         claims = tests.distinct(claim for claim in self.tails.claims if not isinstance(claim, Divides))
         early = [claim for claim in claims if inside.isdisjoint(order.producers(tests.reads(claim)))]
         late = [claim for claim in claims if claim not in early]
-        with ir.located_at(self.tails.first.exp):
+        with ir.located_at(self.tails.first.exp), ATTENTION_WINDOW.scope():
             blind = tests.blind_rows(early, values)
             tails = [Tail(self.tails.length - length, blind) for length in self.lengths]
             index = jnp.stack([*(tests.hold(early, values, tail) for tail in tails), jnp.array(True)]).argmax()
@@ -85,7 +85,7 @@ class Trimmed:
                     results = ir.bind(eqn, values.read_all(eqn.invars))
             values.update((var, x) for var, x in zip(eqn.outvars, results) if x is not None)
 
-        with ir.located_at(tails.first.exp):
+        with ir.located_at(tails.first.exp), ATTENTION_WINDOW.scope():
             is_exact = self.tests.hold(late, values, tail) & self._is_sound(head_of, tail)
         return ir.varying_like(is_exact, self.outputs), values.read_all(self.outputs)
 

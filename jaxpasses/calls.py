@@ -50,15 +50,19 @@ class Parameters:
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Form, dict[Place, Any], list[Any]]:
         """The call's form, the arguments that are not static, and their leaves."""
+        given, static = self.separate(args, kwargs)
+        leaves, tree = jax.tree.flatten(list(given.values()))
+        return Form(tuple(given), tree, static), given, leaves
+
+    def separate(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[dict[Place, Any], frozenset[Any]]:
+        """The arguments that are not static, and those that are, as a key."""
         given: dict[Place, Any] = {**dict(enumerate(args)), **dict(sorted(kwargs.items()))}  # type: ignore[dict-item]
         static = {}
         for place in self.static:
             place = place + len(args) if isinstance(place, int) and place < 0 else place
             if place in given:
                 static[place] = given.pop(place)
-        leaves, tree = jax.tree.flatten(list(given.values()))
-        form = Form(tuple(given), tree, frozenset((place, type(value), value) for place, value in static.items()))
-        return form, given, leaves
+        return given, frozenset((place, type(value), value) for place, value in static.items())
 
 
 def _listed(option: Any) -> list[Any]:

@@ -21,9 +21,11 @@ from jaxpasses.context import Remark
 from jaxpasses.pipeline import Pipeline
 from jaxpasses.shapes import specs
 from jaxpasses.shapes.buckets import Limits
+from jaxpasses.shapes.frequent import Frequent, Started
 from jaxpasses.shapes.obstacles import Obstacle
 from jaxpasses.shapes.planning import Family
-from jaxpasses.shapes.programs import Launch, Plan, Program, listed
+from jaxpasses.shapes.programs import Launch, OtherCall, Plan, Program, checked, listed
+from jaxpasses.shapes.shortcuts import Shortcuts
 from jaxpasses.tracebacks import drop_own_frames
 
 ERASE_SHAPES = "EraseShapes"
@@ -55,6 +57,7 @@ class DynamicFunction:
         self._lock = threading.RLock()
         self._plans: dict[Hashable, Plan] = {}
         self._families: dict[Hashable, Family] = {}
+        self._shortcuts, self._frequent = Shortcuts(self._parameters, _MOST_PLANS), Frequent()
         self._warned: set[str] = set()
         self._compilations: collections.deque[Remark] = collections.deque(maxlen=100)
 
@@ -76,37 +79,62 @@ class DynamicFunction:
             raise
 
     def _call(self, args: Any, kwargs: Any) -> Any:
-        call = self._split(args, kwargs)
-        if call is None:
+        if not ir.is_eager():  # A transformation fixes the sizes.
             return self._exact(*args, **kwargs)
         if jax.debug_nans.value or jax.debug_infs.value:
             # The search for the operation at fault must not stop at one in the padding.
             with contextlib.suppress(FloatingPointError):
-                return self._call_padded(call, args, kwargs)
+                return self._call_checked(args, kwargs)
             return self._exact(*args, **kwargs)
-        return self._call_padded(call, args, kwargs)
+        if known := self._shortcuts.find(args, kwargs):
+            key, plan, arguments = known
+            try:
+                return self._run(plan, arguments, args, kwargs)
+            except (OtherCall, TypeError):  # Both come before anything runs.
+                self._shortcuts.drop(key)
+        return self._call_checked(args, kwargs)
 
-    def _call_padded(self, call: Call, args: Any, kwargs: Any) -> Any:
-        key = call.form, call.avals, tuple(map(call.sharding, range(len(call.leaves)))), ir.trace_settings()
+    @checked()
+    def _call_checked(self, args: Any, kwargs: Any) -> Any:
+        try:
+            call = self._parameters.split(args, kwargs)
+        except TypeError:  # jit rejects such arguments in its own words.
+            return self._exact(*args, **kwargs)
+        key = _key_of(call)
         plan, results = self._plans.get(key), None
         if plan is None:
             with self._lock:
                 plan, results = self._plan(call, runs=True)
                 if plan.obstacle:
                     self.trace(*args, **kwargs)  # so that the user's own errors are raised by jit, with no warning
-                    self._warn(plan.obstacle, stacklevel=5)
+                    self._warn(plan.obstacle, stacklevel=6)
                 self._announce(plan)
                 _keep(self._plans, key, plan, _MOST_PLANS)
+        if plan.launch:
+            with self._lock:
+                self._shortcuts.add(args, kwargs, plan)
+        arguments = list(call.arguments.values())
+        if plan.launch and results is not None:
+            return plan.run(arguments, results)
+        return self._run(plan, arguments, args, kwargs)
+
+    def _run(self, plan: Plan, arguments: list[Any], args: Any, kwargs: Any) -> Any:
         if plan.launch is None:
             return self._exact(*args, **kwargs)
-        return plan.finish(plan.launch(call.leaves) if results is None else results)
+        if (account := plan.account) is None:
+            return plan.run(arguments)
+        if self._frequent.is_due(account):
+            with self._lock, checked():
+                self._frequent.settle(account, lambda: self._start_exact(plan, args, kwargs))
+        return (account.exact or plan).run(arguments)
 
-    def _split(self, args: Any, kwargs: Any) -> Call | None:
-        """None under a transformation, which fixes the sizes, and for arguments that jit should reject itself."""
-        try:
-            return self._parameters.split(args, kwargs) if ir.is_eager() else None
-        except TypeError:
+    def _start_exact(self, plan: Plan, args: Any, kwargs: Any) -> Started:
+        call = self._parameters.split(args, kwargs)
+        family, sizes = self._solve(call, remember=False)
+        if family.is_precompiled or not family.serves(plan) or not (started := family.start_exact(call, sizes, plan)):
             return None
+        self._record(Remark(ERASE_SHAPES, True, f"compiled again: {started[0].summary}", self._pipeline.origin))
+        return started
 
     def _solve(self, call: Call, *, remember: bool) -> tuple[Family, dict[str, int]]:
         layout = self._axes.layout(call, remember=remember)
@@ -130,7 +158,7 @@ class DynamicFunction:
         with contextlib.ExitStack() as stack:
             launch, results = family.launch(call, sizes), None
             if runs and family.last_was_confirmed and isinstance(launch, Launch):
-                results = stack.enter_context(launch.head_start(call.leaves))
+                results = stack.enter_context(launch.head_start(list(call.arguments.values())))
             return family.plan(call, sizes, launch), results
 
     def _announce(self, plan: Plan) -> None:
@@ -165,8 +193,9 @@ class DynamicFunction:
         size here. Arguments may be `jax.ShapeDtypeStruct`s.
         """
         call, compiled = self._parameters.split(args, kwargs), []
-        with self._lock:
+        with self._lock, checked():
             family, sizes = self._solve(call, remember=True)
+            family.is_precompiled = True
             if not sizes:
                 raise ValueError("no axis is dynamic yet: name one in a spec, or first call with two different sizes")
             choices = [self._limits.ranges_to_compile(name, n) for name, n in sizes.items()]
@@ -176,24 +205,28 @@ class DynamicFunction:
                     self.trace(*args, **kwargs)
                     self._warn(program, stacklevel=3)
                     continue
-                program.lower(call.leaves).compile()
+                program.lower(list(call.arguments.values())).compile()
                 compiled.append(dict(program.buckets))
                 self._note_compiled(program, f"compiled the bucket {listed(program.buckets)} ahead of time")
         return compiled
 
-    def describe(self, args: Any, kwargs: Any) -> tuple[ir.Jaxpr | None, list[Remark]]:
-        """The padded program that a call would run, if any, with remarks on it and on past compilations."""
+    def describe(self, args: Any, kwargs: Any) -> tuple[ir.Jaxpr | None, Remark, list[Remark]]:
+        """The padded program that a call would run, if any, a remark on that call, and one on each past compilation."""
         with self._lock:
-            plan, _ = self._plan(self._parameters.split(args, kwargs), runs=False)
+            call = self._parameters.split(args, kwargs)
+            plan = self._plans.get(_key_of(call)) or self._plan(call, runs=False)[0]
+            if plan.account and plan.account.exact:
+                return None, self._remark(plan.account.exact.summary, plan), list(self._compilations)
             this_call = plan.summary if plan.launch else f"runs at its exact size: {plan.summary}"
-            remarks = [self._remark(this_call, plan), *self._compilations]
-        return plan.launch.program.erased if plan.launch else None, remarks
+            erased = plan.launch.program.erased if plan.launch else None
+            return erased, self._remark(this_call, plan), list(self._compilations)
 
     def clear_cache(self) -> None:
         """Forget every compiled program."""
         with self._lock:
             self._plans.clear()
             self._families.clear()
+            self._shortcuts, self._frequent = Shortcuts(self._parameters, _MOST_PLANS), Frequent()
             self._exact.clear_cache()
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -204,6 +237,10 @@ class DynamicFunction:
 
     def __repr__(self) -> str:
         return f"<optimized function {self.__name__} with dynamic shapes>"
+
+
+def _key_of(call: Call) -> Hashable:
+    return call.form, call.avals, tuple(map(call.sharding, range(len(call.leaves)))), ir.trace_settings()
 
 
 def _keep(cache: dict[Hashable, Any], key: Hashable, value: Any, most: int) -> None:

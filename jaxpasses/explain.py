@@ -39,7 +39,10 @@ def explain(fun: Callable[..., Any], *, platform: str | None = None, details: bo
         if not isinstance(jitted, jax.stages.Wrapped):
             jitted = jax.jit(functools.partial(jitted))  # A module may not be hashable.
         traced = jitted.trace(*args, **kwargs)
-        padded, remarks = jitted.describe(args, kwargs) if isinstance(jitted, DynamicFunction) else (None, [])
+        padded, remarks, compilations = None, list[Remark](), list[Remark]()
+        if isinstance(jitted, DynamicFunction):
+            padded, this_call, compilations = jitted.describe(args, kwargs)
+            remarks.append(this_call)
         jaxpr, pipeline = ir.open_deferred_call(traced.jaxpr)
         is_optimized = pipeline is not None
         if not isinstance(pipeline, Pipeline):
@@ -51,6 +54,7 @@ def explain(fun: Callable[..., Any], *, platform: str | None = None, details: bo
         after = rewritten or padded or before
         remarks = remarks + _without_repeats(context.remarks)
         report = Report(remarks, before, after, target, name=name_of(fun), is_optimized=is_optimized)
+        report = dataclasses.replace(report, compilations=compilations)
         if not details:
             return report
         compile_jaxpr = compiler(traced, target, context.device_count)

@@ -288,7 +288,9 @@ def test_logs_and_explain_give_the_reason_and_the_padding(caplog):
     ]
     assert all(reason in message for reason, message in zip(reasons, caplog.messages, strict=True))
     report = explain(fast)(rows(16))
-    assert all(text in " ".join(str(report).split()) for text in [*reasons, "n = 16 runs as n = 32, where 50%"])
+    assert "n = 16 runs as n = 32, where 50%" in " ".join(str(report).split()) and "24" not in report.remarks[0].message
+    assert len(report.remarks) == 1
+    assert all(reason in remark.message for reason, remark in zip(reasons, report.compilations, strict=True))
     assert report.before.in_avals[0].shape == (16, 3) and report.after.in_avals[1].shape == (32, 3)
 
 

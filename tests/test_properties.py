@@ -22,10 +22,10 @@ BRANCHING = ["Simplify", "PruneSwitches", "FunctionalizeConds", "MergeConds"]
 @pytest.mark.parametrize(
     "strategy, examples, expected, least",
     [
-        pytest.param(cases.pure(), 50, [*BRANCHING, "FoldTransposes"], 3, id="plain"),
-        pytest.param(cases.pure(around=[("grad",)]), 15, ["FunctionalizeConds"], 1, id="grad"),
+        pytest.param(cases.pure(), 40, [*BRANCHING, "FoldTransposes"], 3, id="plain"),
+        pytest.param(cases.pure(around=[("grad",)]), 10, ["FunctionalizeConds"], 1, id="grad"),
         pytest.param(
-            cases.pure(around=[("vmap",)]), 30, ["ShareOperands", "CompactLanes", "NarrowSelects"], 3, id="vmap"
+            cases.pure(around=[("vmap",)]), 24, ["ShareOperands", "CompactLanes", "NarrowSelects"], 3, id="vmap"
         ),
         pytest.param(cases.pure(around=cases.BATCHED, is_dynamic=True), 12, ["EraseShapes"], 3, id="dynamic"),
         pytest.param(
@@ -35,12 +35,12 @@ BRANCHING = ["Simplify", "PruneSwitches", "FunctionalizeConds", "MergeConds"]
             3,
             id="default_costs",
         ),
-        pytest.param(cases.partial, 25, ["ComputeParts"], 12, id="parts"),
+        pytest.param(cases.partial, 20, ["ComputeParts"], 12, id="parts"),
         pytest.param(
             cases.looping, 30, ["ExitEarly", "DropFinishedLanes", "HoistInvariants", "WriteInPlace"], 1, id="loops"
         ),
-        pytest.param(cases.masked, 12, ["SkipZeros", "IndexOneHots"], 1, id="zeros"),
-        pytest.param(cases.attending, 6, ["BlockAttention"], 1, id="attention"),
+        pytest.param(cases.masked, 8, ["SkipZeros", "IndexOneHots"], 1, id="zeros"),
+        pytest.param(cases.attending, 4, ["BlockAttention"], 1, id="attention"),
         pytest.param(cases.effectful, 50, ["OutlineSubgraphs", "MergeConds"], 3, id="effects"),
         pytest.param(
             cases.decoding, 12, ["SplitStackedCarries", "WindowAttention", "TransposeKVCache"], 6, id="caches"

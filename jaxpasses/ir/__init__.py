@@ -39,7 +39,7 @@ from jaxpasses.ir.equinox import ACROSS_LANES, lane_flags
 from jaxpasses.ir.flatten import flatten, inline_calls, plain_body
 from jaxpasses.ir.indexing import Indexing, slice_sizes, slices_of, update_position
 from jaxpasses.ir.loops import LOOPS, Carry, Loop, trip_count
-from jaxpasses.ir.private import argument_options
+from jaxpasses.ir.private import argument_options, numpy_internals, on_device_of
 from jaxpasses.ir.read import (
     Atom,
     Eqn,

@@ -9,7 +9,11 @@ result many times slower than jit.
 import traceback
 from typing import Any
 
+import jax
 from jax._src.checkify import error_checks as checkify_rules
+from jax._src.interpreters.pxla import batched_device_put
+from jax._src.lax import convolution
+from jax._src.numpy import hijax, lax_numpy
 from jax._src.state.discharge import register_discharge_rule
 from jax.experimental.key_reuse._core import key_reuse_signatures
 
@@ -22,6 +26,21 @@ def argument_options(jitted: Any) -> dict[str, Any]:
     """The static and donated arguments of a jitted function, which has no public way to tell them."""
     names = "static_argnums", "static_argnames", "donate_argnums", "donate_argnames"
     return {name: getattr(jitted._jit_info, name) for name in names}
+
+
+def on_device_of(array: Any, host: Any) -> Any:
+    """A NumPy array with the device and type of `array`, which has one device. `device_put` takes 20 times as long."""
+    aval = jax.typeof(array).update(shape=host.shape)
+    return batched_device_put(aval, array.sharding, [host], list(array.devices()), array.committed)
+
+
+def numpy_internals() -> tuple[Any, tuple[Any, str], tuple[Any, str]]:
+    """The module of `jnp.interp`, and by module and name what `jnp.searchsorted` and `jnp.convolve` call.
+
+    They refuse a symbolic size, and call each other where no public function can be put in between.
+    """
+    search = "searchsorted_via_expand" if hasattr(hijax, "searchsorted_via_expand") else "searchsorted"
+    return lax_numpy, (hijax, search), (convolution, "conv_general_dilated")
 
 
 def is_lowering_a_loop() -> bool:

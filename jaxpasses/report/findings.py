@@ -51,6 +51,7 @@ class Findings:
         steps: With `details=True`, the jaxpr after each pass that changed it.
         compiled_before: With `details=True`, what XLA makes of `before`.
         compiled_after: The same for `after`.
+        compilations: For a function with dynamic shapes, why each of its last programs was compiled.
     """
 
     remarks: list[Remark]
@@ -63,3 +64,4 @@ class Findings:
     steps: list[Step] = dataclasses.field(default_factory=list)
     compiled_before: Compiled | None = None
     compiled_after: Compiled | None = None
+    compilations: Sequence[Remark] = ()

@@ -19,6 +19,21 @@ _COMPARE = {"<=": operator.le, ">=": operator.ge, "==": operator.eq}
 _SPELLINGS = {ast.LtE: ("<=", 0), ast.GtE: (">=", 0), ast.Eq: ("==", 0), ast.Lt: ("<=", -1), ast.Gt: (">=", 1)}
 
 
+# For each name, the least size of its bucket and the bucket.
+Ranges = Mapping[str, tuple[int, int]]
+
+_NARROWEST = 4
+
+
+def halved(bounds: tuple[int, int], size: int) -> tuple[int, int]:
+    """The part of a bucket that holds `size`. A wide bucket is cut at a power of two, and another in the middle."""
+    least, most = bounds
+    if most - least < _NARROWEST:
+        return bounds
+    middle = 2 ** ((most - 1).bit_length() - 1) if most > 2 * least else (least - 1 + most) // 2
+    return (least, middle) if size <= middle else (middle + 1, most)
+
+
 def default_buckets() -> Iterator[int]:
     """Few while padding is cheap. From 256 on, less than a third of a bucket is padding."""
     yield from (4, 32, 128)
@@ -106,6 +121,9 @@ class Limits:
 
     def _given(self, name: str) -> tuple[int, ...]:
         return self._buckets.get(name, self._common)
+
+    def is_given(self, name: str) -> bool:
+        return bool(self._given(name))
 
     def _largest(self, name: str) -> int | None:
         """The bound that a constraint such as `n <= 1024` sets."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -17,14 +18,14 @@ from jaxpasses import ir
 from jaxpasses.analysis.devices import device_count
 from jaxpasses.calls import Call
 from jaxpasses.pipeline import Pipeline
-from jaxpasses.shapes import confirm, expressions, obstacles, specs, transfer
-from jaxpasses.shapes.buckets import Limits
+from jaxpasses.shapes import confirm, expressions, obstacles, specs, standins, transfer
+from jaxpasses.shapes.buckets import Limits, Ranges
+from jaxpasses.shapes.costs import Costs
 from jaxpasses.shapes.erase import dynamic_dimensions, erase
+from jaxpasses.shapes.frequent import Account, Started
 from jaxpasses.shapes.obstacles import Obstacle
-from jaxpasses.shapes.programs import Launch, Plan, Program, listed
-
-# For each name, the least size of its bucket and the bucket.
-Ranges = Mapping[str, tuple[int, int]]
+from jaxpasses.shapes.programs import Launch, Plan, Program, listed, require_checked
+from jaxpasses.targets import sized
 
 _MOST_KEPT_TRACES = 256
 
@@ -44,12 +45,20 @@ class Family:
         self._fun, self._pipeline, self._options, self._limits = fun, pipeline, jit_options, limits
         self._form, self._avals, self._layout = call.form, call.avals, layout
         self._donated = frozenset(i for i, at in enumerate(call.form.leaf_places()) if at in call.parameters.donated)
+        self._donated_arguments = [i for i, at in enumerate(call.form.places) if at in call.parameters.donated]
+        edges = itertools.accumulate((tree.num_leaves for tree in call.form.tree.children()), initial=0)
+        spans = enumerate(itertools.pairwise(edges))
+        self._opened = {i: first for i, (first, end) in spans if any(first <= leaf < end for leaf in layout)}
         self._shardings = tuple(map(call.sharding, range(len(call.leaves))))
         self._traces: dict[tuple[str, ...], ir.Jaxpr | Obstacle] = {}
         self._programs: dict[tuple[Any, ...], Program | Obstacle] = {}
         self._snapshots: list[confirm.Snapshot] = []
         self.last_was_confirmed = False
+        # Once its buckets are compiled ahead of time, no others are added.
+        self.is_precompiled = False
         self._traced_sizes = 0
+        self._costs: dict[int, Costs] = {}
+        self._tracing: Callable[[], Any] = contextlib.nullcontext
         types = tuple(
             (layout[leaf], aval.dtype, aval.weak_type, self._spread(leaf)) if leaf in layout else aval
             for leaf, aval in enumerate(call.avals)
@@ -63,11 +72,15 @@ class Family:
     def forget_if_stale(self) -> None:
         """jit reads a closed-over NumPy array again at each new size, so programs must not outlive its contents."""
         if not all(snapshot.is_current for snapshot in self._snapshots):
-            self._traces, self._programs, self._snapshots = {}, {}, []
+            self._traces, self._programs, self._snapshots, self._costs = {}, {}, [], {}
 
     def launch(self, call: Call, sizes: Mapping[str, int]) -> Launch | Obstacle:
         """The way into the program that should serve `sizes`. It is not yet confirmed."""
-        program = self.program({name: self._limits.range_of(name, n) for name, n in sizes.items()})
+        ranges: Ranges = {name: self._limits.range_of(name, n) for name, n in sizes.items()}
+        if not self.is_precompiled and not isinstance(symbolic := self._symbolic_for(ranges), Obstacle):
+            names = [name for name in sizes if not self._limits.is_given(name)]
+            ranges = self._costs_of(symbolic).narrowed(ranges, sizes, names)
+        program = self.program(ranges)
         if isinstance(program, Obstacle):
             return program
         avals = program.erased.in_avals
@@ -75,7 +88,12 @@ class Family:
             leaf: (specs.true_shape(dims, call.avals[leaf].shape), *[avals[program.scalar_count + leaf].shape] * 2)
             for leaf, dims in self._layout.items()
         }
-        return Launch(program, [np.asarray(sizes[name], avals[0].dtype) for name in program.buckets], pads)
+        return Launch(program, _at_hand(np.asarray(sizes[name], avals[0].dtype) for name in program.buckets), pads)
+
+    def _costs_of(self, symbolic: ir.Jaxpr) -> Costs:
+        if id(symbolic) not in self._costs:
+            self._costs[id(symbolic)] = Costs(symbolic)
+        return self._costs[id(symbolic)]
 
     def plan(self, call: Call, sizes: Mapping[str, int], launch: Launch | Obstacle) -> Plan:
         if isinstance(launch, Obstacle):
@@ -89,7 +107,7 @@ class Family:
             if min(_at(dynamic_dimensions(symbolic.jaxpr), sizes)) <= 0:
                 return Plan(f"{listed(sizes)} makes an array empty")
             return Plan(f"{listed(sizes)}; {floats}", floats)
-        launch = dataclasses.replace(launch, scalars=[*launch.scalars, *floats])
+        launch = dataclasses.replace(launch, scalars=[*launch.scalars, *_at_hand(floats)])
         trims = {
             leaf: (padded.shape, _at(dims.shape, sizes), true.shape)
             for leaf, (padded, dims, true) in enumerate(zip(erased.out_avals, symbolic.out_avals, concrete.out_avals))
@@ -97,7 +115,30 @@ class Family:
         }
         bucket = listed(launch.program.buckets)
         summary = f"{listed(sizes)} runs as {bucket}, where {launch.padding:.0%} of the input is padding"
-        return Plan(summary, None, launch, trims, tree, self._result_layouts(concrete, tree))
+        account = None if any(map(self._limits.is_given, sizes)) else self._account(launch, sizes, call)
+        return Plan(summary, None, launch, trims, tree, self._result_layouts(concrete, tree), account)
+
+    def _account(self, launch: Launch, sizes: Mapping[str, int], call: Call) -> Account:
+        costs = self._costs_of(launch.program.symbolic)
+        copied = sum(ir.nbytes(ir.Var(call.avals[leaf])) for leaf in launch.pads)
+        seconds = costs.seconds(launch.program.buckets) + sized.resizing(copied, costs.target)
+        return Account(seconds, seconds - costs.seconds(sizes), costs.compiling)
+
+    def serves(self, plan: Plan) -> bool:
+        return plan.launch is not None and any(program is plan.launch.program for program in self._programs.values())
+
+    def start_exact(self, call: Call, sizes: Mapping[str, int], padded: Plan) -> Started:
+        """The size is confirmed again, since the function may by now read other globals than its bucket did."""
+        assert padded.launch is not None
+        with ir.collector_paused():
+            concrete, tree, floats = self._trace_and_confirm(padded.launch.program, call, sizes)
+        old = padded.launch.scalars[len(sizes) :]
+        if isinstance(floats, Obstacle) or not all(map(np.array_equal, floats, old)):
+            return None
+        program = self._program({}, [], concrete, ir.absorb_deferred_calls(concrete, self._pipeline.absorbs))
+        summary = f"{listed(sizes)} is frequent, and has a program of its own"
+        plan = Plan(summary, None, Launch(program, [], {}), {}, tree, padded.layouts)
+        return plan, program.compile_aside(list(call.arguments.values()))
 
     def _result_layouts(self, concrete: ir.Jaxpr, tree: Any) -> dict[int, Layout]:
         layouts = {leaf: eqn.params.get("layout") for leaf, eqn in ir.layout_constraints(concrete).items()}
@@ -150,7 +191,7 @@ class Family:
                 self._programs[key] = self._build(ranges)
         return self._programs[key]
 
-    def _build(self, ranges: Ranges) -> Program | Obstacle:
+    def _symbolic_for(self, ranges: Ranges) -> ir.Jaxpr | Obstacle:
         # An axis whose type is sharded must be known to divide among its devices.
         divisible = [
             f"mod({dim}, {parts}) == 0"
@@ -163,8 +204,16 @@ class Family:
         if isinstance(symbolic, Obstacle):
             # The bucket's own bounds may settle what failed, as in `table[:n]` or `top_k(x, 5)`.
             bounds = [text for name, (a, b) in ranges.items() for text in (f"{name} >= {a}", f"{name} <= {b}")]
-            if isinstance(symbolic := self._symbolic((*given, *bounds)), Obstacle):
-                return symbolic
+            symbolic = self._symbolic((*given, *bounds))
+        if isinstance(symbolic, Obstacle) and self._tracing is standins.standing_in:
+            # A convolution asks which operand is longer. The sizes for which the answer is another fail to be confirmed.
+            longest = self._symbolic((*given, *(f"{name} >= {most}" for name, (_, most) in ranges.items())))
+            return symbolic if isinstance(longest, Obstacle) else longest
+        return symbolic
+
+    def _build(self, ranges: Ranges) -> Program | Obstacle:
+        if isinstance(symbolic := self._symbolic_for(ranges), Obstacle):
+            return symbolic
         buckets = {name: bucket for name, (_, bucket) in ranges.items()}
         floats = confirm.floats_from_sizes(symbolic)
         multiple = device_count(symbolic, (self._shardings, self._pipeline.shardings))
@@ -174,7 +223,7 @@ class Family:
                 ir.check_well_formed(erased)
         except Exception as error:
             return self._failed(error)
-        return Program(buckets, floats, symbolic, erased, self._jit(erased, len(buckets) + len(floats)), self._donated)
+        return self._program(buckets, floats, symbolic, erased)
 
     def _symbolic(self, constraints: tuple[str, ...]) -> ir.Jaxpr | Obstacle:
         if constraints not in self._traces:
@@ -190,36 +239,56 @@ class Family:
                 self._traces[constraints] = ir.inline_calls(traced, ir.plain_body)
                 self._snapshots.append(confirm.Snapshot(traced))
             except Exception as error:
+                # Traces that have confirmed sizes must stay comparable with later ones.
+                if self._tracing is contextlib.nullcontext and not self._snapshots and standins.could_help(error):
+                    self._tracing = standins.standing_in
+                    return self._symbolic(constraints)
                 self._traces[constraints] = obstacles.from_error(error, self._pipeline.origin)
         return self._traces[constraints]
 
     def _trace(self, avals: Sequence[Any]) -> tuple[ir.Jaxpr, Any]:
-        return ir.trace_arrays(lambda *leaves: self._form.apply(self._fun, leaves), avals)
+        with self._tracing():
+            return ir.trace_arrays(lambda *leaves: self._form.apply(self._fun, leaves), avals)
 
-    def _jit(self, erased: ir.Jaxpr, count: int) -> Any:
-        """The user's jit options, for flat arguments that follow `count` scalars."""
-        options = {key: value for key, value in self._options.items() if not key.startswith(("static_", "donate_"))}
-        if "in_shardings" in options:
-            given = options["in_shardings"]
-            prefix = list(given) if isinstance(given, (tuple, list)) else given
-            # Padding copies an argument, in no particular layout.
-            options["in_shardings"] = (None,) * count + tuple(
-                entry.sharding if isinstance(entry, Format) and leaf in self._layout else entry
-                for leaf, entry in enumerate(_per_leaf(prefix, self._form.tree))
-            )
-        if "out_shardings" in options:
-            options["out_shardings"] = list(_per_leaf(options["out_shardings"], self._result_tree))
-
+    def _program(
+        self, buckets: Mapping[str, int], floats: Sequence[ir.Var], symbolic: ir.Jaxpr, erased: ir.Jaxpr
+    ) -> Program:
         def padded(*args: Any) -> list[Any]:
+            require_checked()
             with ir.standard_settings(erased):
-                return ir.stage(functools.partial(ir.evaluate, erased), args, self._pipeline)
+                return ir.stage(functools.partial(ir.evaluate, erased), jax.tree.leaves(args), self._pipeline)
 
         padded.__name__ = getattr(self._fun, "__name__", "padded")
-        return jax.jit(padded, donate_argnums=[count + leaf for leaf in sorted(self._donated)], **options)
+        jitted = jax.jit(padded, **self._jit_options(is_padded=bool(buckets)))
+        return Program(buckets, floats, symbolic, erased, jitted, self._opened, self._donated)
+
+    def _jit_options(self, *, is_padded: bool) -> dict[str, Any]:
+        """The user's, for arguments that follow a list of scalars, and for flat results."""
+        options = {key: value for key, value in self._options.items() if not key.startswith(("static_", "donate_"))}
+        trees = self._form.tree.children()
+        if "in_shardings" in options:
+            given = options["in_shardings"]
+            prefixes = list(given) if isinstance(given, (tuple, list)) else [given] * len(trees)
+            for number, first in self._opened.items():
+                # Padding copies an argument, in no particular layout.
+                prefixes[number] = [
+                    entry.sharding if isinstance(entry, Format) and is_padded and leaf in self._layout else entry
+                    for leaf, entry in enumerate(_per_leaf(prefixes[number], trees[number]), first)
+                ]
+            options["in_shardings"] = (None, *prefixes)
+        if "out_shardings" in options:
+            options["out_shardings"] = list(_per_leaf(options["out_shardings"], self._result_tree))
+        return options | {"donate_argnums": [1 + number for number in self._donated_arguments]}
 
     @functools.cached_property
     def _result_tree(self) -> Any:
         return self._trace(self._avals)[1]
+
+
+def _at_hand(scalars: Iterable[Any]) -> list[Any]:
+    """jit takes an array that is on a device faster than one of NumPy."""
+    with jax.transfer_guard("allow"):
+        return [jax.device_put(scalar) if jax.device_count() == 1 else scalar for scalar in scalars]
 
 
 def _per_leaf(prefix: Any, tree: Any) -> tuple[Any, ...]:

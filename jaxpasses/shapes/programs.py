@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import math
@@ -16,6 +17,7 @@ from jax.experimental.layout import Format
 from jaxpasses import ir
 from jaxpasses.analysis import effects
 from jaxpasses.shapes import transfer
+from jaxpasses.shapes.frequent import Account
 from jaxpasses.shapes.obstacles import Obstacle
 
 # By the number of a leaf, the three shapes for `transfer.resize`.
@@ -26,15 +28,44 @@ def listed(sizes: Mapping[str, int]) -> str:
     return ", ".join(f"{name} = {size}" for name, size in sizes.items())
 
 
+class OtherCall(Exception):
+    """A call that skipped its checks has turned out to differ from those that a program was made for."""
+
+
+_IS_CHECKED = contextvars.ContextVar("is_checked", default=False)
+
+
+@contextlib.contextmanager
+def checked() -> Iterator[None]:
+    """Programs may be traced inside. Elsewhere a new trace means that jit has seen new types, and raises."""
+    token = _IS_CHECKED.set(True)
+    try:
+        yield
+    finally:
+        _IS_CHECKED.reset(token)
+
+
+def require_checked() -> None:
+    if not _IS_CHECKED.get():
+        raise OtherCall
+
+
 @dataclasses.dataclass
 class Program:
-    """One bucket's program. `jitted` takes the true sizes, the values of `floats`, and the padded leaves."""
+    """One bucket's program, or with no buckets that of one exact size.
+
+    Attributes:
+        jitted: Takes a list of the true sizes and the values of `floats`, and then the call's arguments.
+        opened: For each argument with a dynamic axis, the number of its first leaf. It is passed as a list of its
+            padded leaves. The others are passed as they are, so that only jit looks at their leaves.
+    """
 
     buckets: Mapping[str, int]
     floats: Sequence[ir.Var]
     symbolic: ir.Jaxpr
     erased: ir.Jaxpr
     jitted: Any
+    opened: Mapping[int, int]
     donated: frozenset[int]
     is_compiled: bool = False
 
@@ -42,13 +73,23 @@ class Program:
     def scalar_count(self) -> int:
         return len(self.buckets) + len(self.floats)
 
-    def lower(self, leaves: Sequence[Any]) -> Any:
+    def lower(self, arguments: Sequence[Any]) -> Any:
         def like(aval: Any, leaf: Any = None) -> Any:
             sharding = getattr(leaf, "sharding", None) if getattr(leaf, "committed", True) else None
             return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
 
-        avals, count = self.erased.in_avals, self.scalar_count
-        return self.jitted.lower(*map(like, avals[:count]), *map(like, avals[count:], leaves))
+        avals, count, padded = self.erased.in_avals, self.scalar_count, list(arguments)
+        for number, first in self.opened.items():
+            padded[number] = list(map(like, avals[count + first :], jax.tree.leaves(arguments[number])))
+        return self.jitted.lower(list(map(like, avals[:count])), *padded)
+
+    def compile_aside(self, arguments: Sequence[Any]) -> concurrent.futures.Future[Any]:
+        lowered, settings = self.lower(arguments), ir.trace_settings()
+        pool = concurrent.futures.ThreadPoolExecutor(1)
+        # Settings may be local to this thread. If the other does not compile, or fails, the call itself does.
+        compilation = pool.submit(lambda: ir.trace_settings() is settings and lowered.compile())
+        pool.shutdown(wait=False)
+        return compilation
 
     @functools.cached_property
     def is_harmless(self) -> bool:
@@ -62,19 +103,23 @@ class Launch:
     """How arguments of one size enter a program."""
 
     program: Program
-    scalars: Sequence[Any]
+    scalars: list[Any]
     pads: Resizes
 
-    def __call__(self, leaves: Sequence[Any]) -> list[Any]:
-        padded, donated = list(leaves), self.program.donated
-        with jax.transfer_guard("allow"):
-            for leaf, shapes in self.pads.items():
-                padded[leaf] = transfer.resize(leaves[leaf], *shapes, may_stay_on_host=leaf not in donated)
-            results = self.program.jitted(*self.scalars, *padded)
-        for leaf in donated & self.pads.keys():
+    def __call__(self, arguments: Sequence[Any]) -> list[Any]:
+        """Callers allow transfers."""
+        padded, donated, copies = list(arguments), self.program.donated, []
+        for number, first in self.program.opened.items():
+            padded[number] = leaves = jax.tree.leaves(arguments[number])
+            for i, leaf in enumerate(leaves):
+                if shapes := self.pads.get(first + i):
+                    leaves[i] = transfer.resize(leaf, *shapes, may_stay_on_host=first + i not in donated)
+                    copies += [(leaf, leaves[i])] if first + i in donated else []
+        results = self.program.jitted(self.scalars, *padded)
+        for leaf, copy in copies:
             # Donating the padded copy stands for donating the argument.
-            if isinstance(leaves[leaf], jax.Array) and padded[leaf] is not leaves[leaf] and padded[leaf].is_deleted():
-                leaves[leaf].delete()
+            if isinstance(leaf, jax.Array) and copy is not leaf and copy.is_deleted():
+                leaf.delete()
         return list(results)
 
     @property
@@ -84,15 +129,17 @@ class Launch:
         return 1 - used / held if held else 0.0
 
     @contextlib.contextmanager
-    def head_start(self, leaves: Sequence[Any]) -> Iterator[list[Any] | None]:
+    def head_start(self, arguments: Sequence[Any]) -> Iterator[list[Any] | None]:
         """Let XLA work while Python confirms the size. Gives the results, if it is safe to compute them already."""
-        if self.program.is_compiled:
-            yield self(leaves) if self.program.is_harmless and not self.program.floats else None
-            return
-        lowered, settings = self.program.lower(leaves), ir.trace_settings()
-        with concurrent.futures.ThreadPoolExecutor(1) as pool:
-            # Settings may be local to this thread. If the other does not compile, or fails, the call itself does.
-            pool.submit(lambda: ir.trace_settings() is settings and lowered.compile())
+        if not self.program.is_compiled:
+            compilation = self.program.compile_aside(arguments)
+            yield None
+            concurrent.futures.wait([compilation])
+        elif self.program.is_harmless and not self.program.floats:
+            with jax.transfer_guard("allow"):
+                results = self(arguments)
+            yield results
+        else:
             yield None
 
 
@@ -107,11 +154,18 @@ class Plan:
     tree: Any = None
     # The layouts that the user asked for, which trimming would lose.
     layouts: Mapping[int, Any] = dataclasses.field(default_factory=dict)
+    # Set if this size may get a program of its own.
+    account: Account | None = None
+
+    def run(self, arguments: Sequence[Any], results: list[Any] | None = None) -> Any:
+        """`results` are the padded ones, if they are at hand."""
+        assert self.launch is not None
+        with jax.transfer_guard("allow"):
+            return self.finish(self.launch(arguments) if results is None else results)
 
     def finish(self, results: list[Any]) -> Any:
-        with jax.transfer_guard("allow"):
-            for leaf, shapes in self.trims.items():
-                results[leaf] = transfer.resize(results[leaf], *shapes)
-            for leaf, layout in self.layouts.items():
-                results[leaf] = jax.device_put(results[leaf], Format(layout, results[leaf].sharding))
+        for leaf, shapes in self.trims.items():
+            results[leaf] = transfer.resize(results[leaf], *shapes)
+        for leaf, layout in self.layouts.items():
+            results[leaf] = jax.device_put(results[leaf], Format(layout, results[leaf].sharding))
         return self.tree.unflatten(results)

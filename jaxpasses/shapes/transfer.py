@@ -31,6 +31,10 @@ def resize(value: Any, read_as: Shape, fitted: Shape, result: Shape, *, may_stay
         return _on_host(value, read_as, fitted).reshape(result)
     if not isinstance(value, jax.Array):
         value = jax.device_put(value)
+    if _is_plain(value) and value.ndim == len(result):
+        host = _on_host(np.asarray(value), read_as, fitted).reshape(result)
+        is_alike = may_stay_on_host and not value.committed and not value.weak_type
+        return host if is_alike else ir.on_device_of(value, host)
     sharding = _sharding_for(value.sharding, result) if value.committed else None
     on_cpu = next(iter(value.sharding.device_set)).platform == "cpu"
     is_unsummed = isinstance(sharding, NamedSharding) and sharding.spec.unreduced
@@ -45,6 +49,12 @@ def resize(value: Any, read_as: Shape, fitted: Shape, result: Shape, *, may_stay
         return host
     resized = jax.device_put(host, sharding)
     return ir.weakly_typed(resized) if value.weak_type else resized
+
+
+def _is_plain(value: jax.Array) -> bool:
+    """Whether it is an array of numbers in one CPU's memory, as most are. Those take the shortest way."""
+    device: Any = value.device  # or a sharding
+    return getattr(device, "platform", None) == "cpu" and isinstance(value.dtype, np.dtype) and value.is_fully_addressable
 
 
 def _on_host(value: Any, read_as: Shape, fitted: Shape) -> np.ndarray:

@@ -46,7 +46,7 @@ _VECTOR = 8
 # Threefry is a loop of this many kernels.
 _KERNELS_OF_A_DRAW = 10
 # A cubic factorization does this many operations for each entry of a product.
-_FLOPS_OF_A_FACTORIZATION = 5
+FLOPS_OF_A_FACTORIZATION = 5
 # Integers have no fast product on a CPU.
 _SLOW_PRODUCT = 8
 
@@ -74,7 +74,7 @@ def arithmetic(eqn: ir.Eqn, target: Target) -> float:
     if name in ("dot_general", "conv_general_dilated"):
         return 2 * _flop(operand, target) * produced * depth(eqn)
     if name in families.FACTORIZATIONS:
-        return _FLOPS_OF_A_FACTORIZATION * target.flop * ir.size(operand) * ir.count(ir.shape(operand)[-1:])
+        return FLOPS_OF_A_FACTORIZATION * target.flop * ir.size(operand) * ir.count(ir.shape(operand)[-1:])
     if name == "sort":
         return sorting(operand, eqn.params["dimension"], target)
     if name == "fft":

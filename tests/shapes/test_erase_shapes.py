@@ -111,7 +111,8 @@ def spectrum(x):
     "fun, operation",
     [
         (spectrum, "fft"),
-        (lambda x: jnp.linalg.cholesky(x @ x.T), "cholesky"),
+        (lambda x: jnp.linalg.eigh(x @ x.T), "eigh"),
+        (lambda x: lax.linalg.lu(x), "not square"),
         (lambda x: jax.random.bits(jax.random.key(0, impl="rbg"), x.shape), "generator"),
         (lambda x: lax.reduce_window(x, 0.0, lax.add, x.shape, (1, 1), "VALID"), "window"),
         (lambda x: jax.new_ref(x)[...], "ref"),

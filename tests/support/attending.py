@@ -8,7 +8,7 @@ from jax import lax
 from parts import fixed
 
 BATCH, LENGTH, HEADS, WIDTH = 3, 12, 2, 4
-AT = np.arange(LENGTH)
+AT = np.arange(LENGTH, dtype=np.int32)
 
 
 def valid(n):

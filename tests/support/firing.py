@@ -41,7 +41,7 @@ def masked_gradient(level, x):
 
 
 def one_hot_product(level, x):
-    return jnp.einsum("bi,bij->bj", jax.nn.one_hot(x.argmax(1) + level, x.shape[1]), x[:, :, None] * x[:, None])
+    return jnp.einsum("bi,bij->bj", jax.nn.one_hot((x > 0).sum(1) + level, x.shape[1]), x[:, :, None] * x[:, None])
 
 
 def attend(x, shown):

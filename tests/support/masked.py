@@ -13,7 +13,7 @@ TOKENS = BATCH * LENGTH
 
 def _ids(n, *shape, high):
     """Integers that change with `n`, which is known only at run time."""
-    spread = np.arange(np.prod(shape)).reshape(shape)
+    spread = np.arange(np.prod(shape), dtype=np.int32).reshape(shape)
     return (spread**2 // 3 * n + spread * (n > 0)) % high
 
 
@@ -84,7 +84,7 @@ def _hot(ids):
     return jax.nn.one_hot(ids, EXPERTS)
 
 
-_ROWS = np.arange(TOKENS)[:, None]
+_ROWS = np.arange(TOKENS, dtype=np.int32)[:, None]
 GATES = {
     "one_hot": lambda ids, g: (_hot(ids) * g[..., None]).sum(1),
     "einsum": lambda ids, g: jnp.einsum("tk,tke->te", g, _hot(ids)),

@@ -51,7 +51,9 @@ class Trimmed:
         with ir.located_at(self.tails.first.exp), ATTENTION_WINDOW.scope():
             blind = tests.blind_rows(early, values)
             tails = [Tail(self.tails.length - length, blind) for length in self.lengths]
-            index = jnp.stack([*(tests.hold(early, values, tail) for tail in tails), jnp.array(True)]).argmax()
+            index = jnp.int32(len(tails))
+            for number, tail in reversed(list(enumerate(tails))):
+                index = jnp.where(tests.hold(early, values, tail), jnp.int32(number), index)
 
         def too_long() -> tuple[Any, list[Any]]:
             return ir.varying_like(jnp.array(False), self.outputs), [ir.full_like(var, 0) for var in self.outputs]

@@ -158,8 +158,8 @@ class _Program:
 
     def _apply(self, eqn: ir.Eqn, operands: list[Value]) -> Sequence[Value]:
         name = eqn.primitive.name
-        if name == "custom_linear_solve" and (solver := ir.plain_body(eqn)):
-            return self._inline(solver, operands)
+        if name in ("custom_linear_solve", "cond") and (plain := ir.plain_body(eqn)):
+            return self._inline(plain, operands)
         if name in ir.CALLS:
             return self._inline(ir.bodies(eqn)[0].jaxpr, operands)
         if name == "optimized":

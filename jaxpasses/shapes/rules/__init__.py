@@ -9,9 +9,9 @@ from typing import Any
 
 from jaxpasses import ir
 from jaxpasses.shapes.padding import Sizes
-from jaxpasses.shapes.rules import callbacks, indexing, layout, mixing, windows
+from jaxpasses.shapes.rules import callbacks, indexing, layout, matrices, mixing, windows
 
-_RULES = {**callbacks.RULES, **indexing.RULES, **layout.RULES, **mixing.RULES, **windows.RULES}
+_RULES = {**callbacks.RULES, **indexing.RULES, **layout.RULES, **matrices.RULES, **mixing.RULES, **windows.RULES}
 
 
 def apply(eqn: ir.Eqn, sizes: Sizes, operands: list[Any]) -> list[Any]:

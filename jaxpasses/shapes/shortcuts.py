@@ -1,0 +1,55 @@
+"""Find a warm call's plan without looking at the arguments that have no dynamic axis.
+
+jit looks at those anyway. If it finds them changed, it traces the plan's program, which then raises `OtherCall`.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+
+from jaxpasses import ir
+from jaxpasses.calls import Parameters, Place
+from jaxpasses.shapes.programs import Plan
+
+# Calls that differ only in the other arguments share a key. Once they have displaced each other so often, it is unused.
+_MOST_DROPS = 4
+
+
+class Shortcuts:
+    def __init__(self, parameters: Parameters, most: int) -> None:
+        self._parameters, self._most = parameters, most
+        self._dynamic: list[Place] = []
+        self._plans: dict[Hashable, Plan] = {}
+        self._drops: collections.Counter[Hashable] = collections.Counter()
+
+    def find(self, args: Any, kwargs: Any) -> tuple[Hashable, Plan, list[Any]] | None:
+        """The call's key, its plan, and its arguments that are not static."""
+        try:
+            given, static = self._parameters.separate(args, kwargs)
+            plan = self._plans.get(key := self._key(given, static))
+        except TypeError:
+            return None
+        return (key, plan, list(given.values())) if plan else None
+
+    def add(self, args: Any, kwargs: Any, plan: Plan) -> None:
+        assert plan.launch is not None
+        given, static = self._parameters.separate(args, kwargs)
+        places = [place for number, place in enumerate(given) if number in plan.launch.program.opened]
+        if not set(places).issubset(self._dynamic) or len(self._plans) + len(self._drops) >= self._most:
+            self._plans, self._drops = {}, collections.Counter()
+            self._dynamic = list(dict.fromkeys([*self._dynamic, *places]))
+        if self._drops[key := self._key(given, static)] < _MOST_DROPS:
+            self._plans[key] = plan
+
+    def drop(self, key: Hashable) -> None:
+        self._plans.pop(key, None)
+        self._drops[key] += 1
+
+    def _key(self, given: dict[Place, Any], static: Hashable) -> Hashable:
+        leaves, tree = jax.tree.flatten([given.get(place) for place in self._dynamic])
+        types = [(jax.typeof(leaf), getattr(leaf, "sharding", None)) for leaf in leaves]
+        return tuple(given), static, tree, ir.trace_settings(), *types

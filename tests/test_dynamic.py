@@ -215,7 +215,8 @@ def test_the_exact_size_is_compiled_with_one_warning(fun, line, words):
             assert_as_jit(fast, fun, rows(n))
     (warning,) = caught
     assert line_of(fun, line) in str(warning.message) and warning.filename == __file__
-    assert any(not r.applied and r.source == line_of(fun, line) for r in explain(fast)(rows(3)).remarks)
+    remarks = explain(fast)(rows(1 if fun is by_one else 2)).remarks
+    assert any(not r.applied and r.source == line_of(fun, line) for r in remarks)
 
 
 def test_a_size_in_the_structure_of_the_results():

@@ -4,6 +4,8 @@ JAX turns refs into values before it lowers a function. `checkify`, the check fo
 estimate of costs each read one equation by equation. A primitive that holds a body needs a rule in each of
 their tables. Without that primitive, passes would have to run before an outer `vmap`, which can make their
 result many times slower than jit.
+
+Each function below gives its own reason.
 """
 
 import traceback

@@ -121,7 +121,7 @@ class Family:
     def _account(self, launch: Launch, sizes: Mapping[str, int], call: Call) -> Account:
         costs = self._costs_of(launch.program.symbolic)
         copied = sum(ir.nbytes(ir.Var(call.avals[leaf])) for leaf in launch.pads)
-        seconds = costs.seconds(launch.program.buckets) + sized.resizing(copied, costs.target)
+        seconds = sized.padded_call(costs.seconds(launch.program.buckets), copied, costs.target)
         return Account(seconds, seconds - costs.seconds(sizes), costs.compiling)
 
     def serves(self, plan: Plan) -> bool:
@@ -206,7 +206,7 @@ class Family:
             bounds = [text for name, (a, b) in ranges.items() for text in (f"{name} >= {a}", f"{name} <= {b}")]
             symbolic = self._symbolic((*given, *bounds))
         if isinstance(symbolic, Obstacle) and self._tracing is standins.standing_in:
-            # A convolution asks which operand is longer. The sizes for which the answer is another fail to be confirmed.
+            # A convolution asks which operand is longer. A size with the other answer fails to be confirmed.
             longest = self._symbolic((*given, *(f"{name} >= {most}" for name, (_, most) in ranges.items())))
             return symbolic if isinstance(longest, Obstacle) else longest
         return symbolic

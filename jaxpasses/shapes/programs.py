@@ -160,7 +160,12 @@ class Plan:
     def run(self, arguments: Sequence[Any], results: list[Any] | None = None) -> Any:
         """`results` are the padded ones, if they are at hand."""
         assert self.launch is not None
-        with jax.transfer_guard("allow"):
+        # `jax.transfer_guard` does the same, but takes as long as a small call.
+        with (
+            jax.transfer_guard_host_to_device("allow"),
+            jax.transfer_guard_device_to_host("allow"),
+            jax.transfer_guard_device_to_device("allow"),
+        ):
             return self.finish(self.launch(arguments) if results is None else results)
 
     def finish(self, results: list[Any]) -> Any:

@@ -36,7 +36,11 @@ def could_help(error: Exception) -> bool:
 @contextlib.contextmanager
 def standing_in() -> Iterator[None]:
     numpy, search, convolution = ir.numpy_internals()
-    ours: dict[tuple[Any, str], Callable[..., Any]] = {search: _search, convolution: _convolve, (jax.random, "choice"): _choice}
+    ours: dict[tuple[Any, str], Callable[..., Any]] = {
+        search: _search,
+        convolution: _convolve,
+        (jax.random, "choice"): _choice,
+    }
     with _LOCK, _IS_ON(True), contextlib.ExitStack() as stack:
         for (module, name), standin in ours.items():
             original = getattr(module, name)

@@ -54,7 +54,9 @@ def resize(value: Any, read_as: Shape, fitted: Shape, result: Shape, *, may_stay
 def _is_plain(value: jax.Array) -> bool:
     """Whether it is an array of numbers in one CPU's memory, as most are. Those take the shortest way."""
     device: Any = value.device  # or a sharding
-    return getattr(device, "platform", None) == "cpu" and isinstance(value.dtype, np.dtype) and value.is_fully_addressable
+    return (
+        getattr(device, "platform", None) == "cpu" and isinstance(value.dtype, np.dtype) and value.is_fully_addressable
+    )
 
 
 def _on_host(value: Any, read_as: Shape, fitted: Shape) -> np.ndarray:

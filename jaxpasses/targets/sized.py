@@ -23,7 +23,9 @@ _CALLS_FOR_A_SPLIT, _CALLS_FOR_FURTHER_SPLITS = 200, 8
 # A bucket that can be this many times as large as its input always counts as unsplit.
 _MOSTLY_PADDING = 2.5
 # To pad a call's arguments and trim its results, in starts of a program.
-_TO_RESIZE = 4
+_TO_RESIZE = 8
+# Masks add this share to a padded program's time, however little of it is padding.
+_TO_MASK = 0.2
 
 # Seconds for each element of a box with these symbolic sides.
 Terms = dict[tuple[Any, ...], float]
@@ -71,8 +73,9 @@ def compiling(jaxpr: ir.Jaxpr) -> float:
     return (_TO_START_COMPILING + _TO_COMPILE_AN_EQUATION * sum(map(ir.code_size, jaxpr.eqns))) / _UNDERESTIMATE
 
 
-def resizing(nbytes: float, target: Target) -> float:
-    return _TO_RESIZE * target.call + 2 * target.byte * nbytes
+def padded_call(seconds: float, nbytes: float, target: Target) -> float:
+    """For a program that would take `seconds` at its bucket's size, on dynamic arguments of `nbytes`."""
+    return (1 + _TO_MASK) * seconds + _TO_RESIZE * target.call + 2 * target.byte * nbytes
 
 
 def is_worth_splitting(least: float, most: float, compiling: float, *, is_first: bool, growth: float) -> bool:

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 MOST_KEPT = 64
 # A program is put to use after calls that take this many times as long as it should to compile.
 _PATIENCE = 2
+# The caller waits for this share of a compilation: the trace and the passes. XLA works in the background.
+_IN_THE_FOREGROUND = 0.4
 
 # The plan at the exact size and its compilation, which is under way. None if there can be no such plan.
 Started = tuple["Plan", concurrent.futures.Future[Any]] | None
@@ -29,6 +31,10 @@ class Account:
     last_call: float = 0.0
     exact: Plan | None = None
 
+    @property
+    def has_paid(self) -> bool:
+        return self.lost >= _IN_THE_FOREGROUND * self.compiling
+
 
 class Frequent:
     """Its clock counts predicted time, so that all processes of a job, and all runs, switch on the same call."""
@@ -44,11 +50,11 @@ class Frequent:
         account.last_call = self._now
         account.lost += 0.0 if account.exact else account.loss
         pending = self._pending
-        return self._now >= pending[0] if pending else account.lost >= account.compiling
+        return self._now >= pending[0] if pending else account.has_paid
 
     def settle(self, account: Account, start: Callable[[], Started]) -> None:
         """Begin one compilation, or put to use the one that should have ended. Callers hold a lock."""
-        if self._pending is None and account.lost >= account.compiling:
+        if self._pending is None and account.has_paid:
             started = start()
             account.lost = 0.0 if started else -float("inf")
             self._pending = started and (self._now + _PATIENCE * account.compiling, account, *started)

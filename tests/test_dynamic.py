@@ -305,6 +305,16 @@ def test_the_other_passes_still_apply():
     assert_as_jit(fast, fun, True, normal(0, 50, 128))
 
 
+@pytest.mark.parametrize("wrap", [lambda fun: fun, jax.grad])
+def test_no_pass_spends_code_on_the_padding(wrap):
+    def fun(w, x):
+        return jnp.tanh(jax.nn.softmax(jnp.tanh(x @ w) @ x.T) @ x @ w @ w @ w).mean()
+
+    shapes = (jax.ShapeDtypeStruct((n, 512), np.float32) for n in (512, 200))
+    report = explain(optimize(wrap(fun), dynamic=ROWS))(*shapes)
+    assert {remark.pass_name for remark in report.remarks if remark.applied} == {"EraseShapes"}
+
+
 def test_callbacks_and_prints_see_the_true_arrays_once(capsys):
     seen = []
 

@@ -86,10 +86,11 @@ class Sizes:
     def is_true(self, shape: Sequence[int], dims: Sequence[Dim], axes: Iterable[int] | None = None) -> Any:
         """Which positions of a padded array are true along `axes`. Broadcasts to `shape`; None if all are."""
         found = None
-        for axis in range(len(dims)) if axes is None else axes:
-            if is_dynamic(dims[axis]):
-                here = positions(shape, axis) < self.true(dims[axis])
-                found = here if found is None else found & here
+        with PADDING.scope():
+            for axis in range(len(dims)) if axes is None else axes:
+                if is_dynamic(dims[axis]):
+                    here = positions(shape, axis) < self.true(dims[axis])
+                    found = here if found is None else found & here
         return found
 
     def mask(self, value: Any, dims: Sequence[Dim], fill: Any, axes: Iterable[int] | None = None) -> Any:

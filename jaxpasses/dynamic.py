@@ -83,7 +83,7 @@ class DynamicFunction:
             return self._exact(*args, **kwargs)
         if jax.debug_nans.value or jax.debug_infs.value:
             # The search for the operation at fault must not stop at one in the padding.
-            with contextlib.suppress(FloatingPointError):
+            with contextlib.suppress(FloatingPointError), checked():
                 return self._call_checked(args, kwargs)
             return self._exact(*args, **kwargs)
         if known := self._shortcuts.find(args, kwargs):
@@ -92,9 +92,9 @@ class DynamicFunction:
                 return self._run(plan, arguments, args, kwargs)
             except (OtherCall, TypeError):  # Both come before anything runs.
                 self._shortcuts.drop(key)
-        return self._call_checked(args, kwargs)
+        with checked():
+            return self._call_checked(args, kwargs)
 
-    @checked()
     def _call_checked(self, args: Any, kwargs: Any) -> Any:
         try:
             call = self._parameters.split(args, kwargs)
@@ -107,7 +107,7 @@ class DynamicFunction:
                 plan, results = self._plan(call, runs=True)
                 if plan.obstacle:
                     self.trace(*args, **kwargs)  # so that the user's own errors are raised by jit, with no warning
-                    self._warn(plan.obstacle, stacklevel=6)
+                    self._warn(plan.obstacle, stacklevel=5)
                 self._announce(plan)
                 _keep(self._plans, key, plan, _MOST_PLANS)
         if plan.launch:

@@ -19,7 +19,7 @@ from jax import lax
 
 from jaxpasses import ir
 
-_FUNCTIONS = frozenset({"_conv", "_convolve_nd", "_interp", "choice", "searchsorted"})
+_FUNCTIONS = frozenset({"_conv", "_convolve_nd", "_interp", "_searchsorted_impl", "choice", "searchsorted"})
 # It is local to a thread and part of jit's key, so nothing that is traced with it on serves other code.
 _IS_ON: Any = jax.make_user_context(False)
 _LOCK = threading.RLock()

@@ -41,7 +41,7 @@ def test_hidden_blocks_are_not_read():
         return jax.nn.softmax(jnp.where(MASKS["band"](0, 0), q @ q.mT, -jnp.inf)) @ v
 
     spoiled = np.where(np.arange(LENGTH)[:, None] == 0, np.nan, X)
-    (result,) = call(rewritten(EAGER, fun, X, spoiled), X, spoiled)
+    (result,) = call(rewritten(EAGER, fun, X, spoiled, **LATE), X, spoiled)
     np.testing.assert_array_equal(np.isnan(result[0, :, 0]), np.arange(LENGTH) < 6)
 
 
@@ -86,18 +86,18 @@ def test_refusals():
     def causal(x):
         return attend(x, W, MASKS["causal"](0, 0))
 
-    assert "strict=True" in refusal(EAGER, causal, X, strict=True)
-    assert "several devices" in refusal(EAGER, causal, X, device_count=2)
-    assert not refusal(BlockAttention(), causal, X)
-    assert not refusal(EAGER, lambda x: attend(x, W, jnp.tri(LENGTH, k=9, dtype=bool)[None]), X)
-    assert not refusal(EAGER, lambda x: jax.nn.softmax(x @ x.mT - 30 * jnp.tri(LENGTH).T) @ x, X)
+    assert "strict=True" in refusal(EAGER, causal, X, strict=True, **LATE)
+    assert "several devices" in refusal(EAGER, causal, X, device_count=2, **LATE)
+    assert not refusal(BlockAttention(), causal, X, **LATE)
+    assert not refusal(EAGER, lambda x: attend(x, W, jnp.tri(LENGTH, k=9, dtype=bool)[None]), X, **LATE)
+    assert not refusal(EAGER, lambda x: jax.nn.softmax(x @ x.mT - 30 * jnp.tri(LENGTH).T) @ x, X, **LATE)
 
     def with_logits(x):
         scores = HIDINGS["select"](x @ x.mT, np.tri(LENGTH, dtype=bool))
         shifted = scores - lax.stop_gradient(scores.max(-1, keepdims=True))
         return jnp.exp(shifted) @ x, shifted.min()
 
-    assert "reduce_min at" in refusal(EAGER, with_logits, X)
+    assert "reduce_min at" in refusal(EAGER, with_logits, X, **LATE)
 
 
 def test_the_pass_alone_keeps_derivatives():

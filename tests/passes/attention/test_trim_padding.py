@@ -40,7 +40,7 @@ def test_a_model_and_its_gradient_read_no_padding(options):
 def test_rows_that_see_nothing_stay_right_where_the_batch_mixes():
     fun = program("both", "batch_norm")
     assert_agree(EAGER, fun, (X, W, 1))
-    assert np.isnan(call(rewritten(EAGER, fun, X, W, 1), SPOILED, W, 1)[0]).any()
+    assert np.isnan(call(rewritten(EAGER, fun, X, W, 1, **LATE), SPOILED, W, 1)[0]).any()
 
 
 def test_a_read_of_the_padding_takes_the_original():
@@ -69,18 +69,18 @@ def test_scores_as_low_as_the_mask_take_the_original():
     ids=str,
 )
 def test_a_proof_that_fails_names_the_line(options, reason):
-    assert reason in refusal(EAGER, program(**options), X, W, 1)
+    assert reason in refusal(EAGER, program(**options), X, W, 1, **LATE)
 
 
 def test_refusals():
-    assert "strict=True" in refusal(EAGER, program(), X, W, 1, strict=True)
-    assert "several devices" in refusal(EAGER, program(), X, W, 1, device_count=2)
-    assert not refusal(TrimPadding(), program(), X, W, 1)
+    assert "strict=True" in refusal(EAGER, program(), X, W, 1, strict=True, **LATE)
+    assert "several devices" in refusal(EAGER, program(), X, W, 1, device_count=2, **LATE)
+    assert not refusal(TrimPadding(), program(), X, W, 1, **LATE)
 
     def masked_loss_without_padding(x, weights):
         return ENDS["masked"](model(x, W, jnp.arange(LENGTH)[None, None] >= 0, "select", "none", "two"), weights)
 
-    assert not refusal(EAGER, masked_loss_without_padding, X, valid(1))
+    assert not refusal(EAGER, masked_loss_without_padding, X, valid(1), **LATE)
 
 
 def test_lengths_are_checked():

@@ -53,8 +53,9 @@ def explain(fun: Callable[..., Any], *, platform: str | None = None, details: bo
         rewritten = _rewrite(padded or jaxpr, pipeline, context, lambda *step: steps.append(Step(*step)))
         after = rewritten or padded or before
         remarks = remarks + _without_repeats(context.remarks)
-        report = Report(remarks, before, after, target, name=name_of(fun), is_optimized=is_optimized)
-        report = dataclasses.replace(report, compilations=compilations)
+        report = Report(
+            remarks, before, after, target, name=name_of(fun), is_optimized=is_optimized, compilations=compilations
+        )
         if not details:
             return report
         compile_jaxpr = compiler(traced, target, context.device_count)

@@ -87,6 +87,11 @@ def spread(flags: Any, shape: Sequence[int], axes: Sequence[int]) -> Any:
     return lax.broadcast_in_dim(lax.transpose(flags, order), shape, sorted(axes))
 
 
+def only_flagged(value: Any, axis: int, flags: Any) -> Any:
+    """Zeros at the positions along `axis` whose flag is off. Unlike a product, this keeps their NaNs out."""
+    return jnp.where(lax.broadcast_in_dim(flags, value.shape, [axis]), value, jnp.zeros_like(value))
+
+
 def zeros_for_sums(var: ir.Var) -> Any:
     """A product sums narrow floats as float32, and so must a loop that adds up its parts."""
     zeros = ir.with_weak_type(ir.full_like(var, 0), False)

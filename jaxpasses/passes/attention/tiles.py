@@ -161,7 +161,7 @@ class Tiling:
     def nodes(self) -> set[int]:
         """What no longer runs as it was written."""
         order = self.graph.order
-        steps = dict(self._walk(list(self.labels))[0])
+        steps = dict(self._whole_walk[0])
         gone, hiding = set(self.labels), self.softmax.hiding
         read = {*order.results, *self._taken, *ir.variables(hiding.operands)}
         for node in sorted(steps.keys() - gone, reverse=True):
@@ -172,7 +172,11 @@ class Tiling:
 
     @functools.cached_property
     def _taken(self) -> set[ir.Var]:
-        return {var for var, _ in self._walk(list(self.labels))[1]}
+        return {var for var, _ in self._whole_walk[1]}
+
+    @functools.cached_property
+    def _whole_walk(self) -> tuple[list[tuple[int, Axes]], list[Tile]]:
+        return self._walk(list(self.labels))
 
     @functools.cached_property
     def stages(self) -> list[Stage]:

@@ -78,13 +78,12 @@ class TrimPadding(Pass):
         if self.lengths is None and site.share_of_program(saving) < prices.LEAST_SHARE_TO_TRIM:
             return None
         tests = TailTests(tails, find_batch(tails, copies), copies)
+        claims = tests.distinct(tails.claims)
         lengths = self.lengths or prices.shorter_lengths(length, site.code_allowance(saving) / size)
         lengths = [
             n
             for n in lengths
-            if n < length
-            and tails.fits(n)
-            and not any(_never_holds(claim, n, tails) for claim in tests.distinct(tails.claims))
+            if n < length and tails.fits(n) and not any(_never_holds(claim, n, tails) for claim in claims)
         ]
         varying = (
             var for claim in tails.claims if not isinstance(claim, Divides) for var in ir.variables(tests.reads(claim))

@@ -21,6 +21,7 @@ from jaxpasses.analysis import families
 from jaxpasses.analysis.axes import Signature, contract
 from jaxpasses.analysis.copies import has_plain_arrays
 from jaxpasses.analysis.graph import Graph
+from jaxpasses.analysis.parts import only_flagged
 from jaxpasses.analysis.views import Step, View
 from jaxpasses.rewriting import Proposal, Rewrite, Site
 from jaxpasses.targets import lanes
@@ -137,8 +138,7 @@ def _kept(value: Any, axis: int, flags: Any) -> Any:
     """Both factors are zeroed, so that a NaN in a lane that does not count stays out, as it did."""
     if flags is None:
         return value
-    each = jnp.repeat(flags, value.shape[axis] // len(flags))
-    return jnp.where(lax.broadcast_in_dim(each, value.shape, [axis]), value, jnp.zeros_like(value))
+    return only_flagged(value, axis, jnp.repeat(flags, value.shape[axis] // len(flags)))
 
 
 def _dot(eqn: ir.Eqn, signature: Signature, axes: Sequence[int], values: ir.Values, flags: Any) -> Any:

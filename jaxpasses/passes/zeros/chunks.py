@@ -15,7 +15,7 @@ from jax import lax
 from jaxpasses import ir
 from jaxpasses.analysis.marks import FLAGGED_ROWS
 from jaxpasses.analysis.maskings import Ties
-from jaxpasses.analysis.parts import Rows, list_flagged, reading_order, zeros_for_sums
+from jaxpasses.analysis.parts import Rows, list_flagged, only_flagged, reading_order, zeros_for_sums
 from jaxpasses.passes.zeros import cuts
 from jaxpasses.passes.zeros.grids import position
 from jaxpasses.passes.zeros.planning import Plan, Stage
@@ -117,7 +117,7 @@ class Chunks:
             with ir.located_at(cut.eqn):
                 if not grid.has_rows(cut.results[0]):
                     pairs = zip(operands, cut.operands)
-                    operands = [_kept(x, is_real) if grid.has_rows(ties) else x for x, (_, ties) in pairs]
+                    operands = [only_flagged(x, 0, is_real) if grid.has_rows(ties) else x for x, (_, ties) in pairs]
                 results = cuts.apply(cut, operands, grid, self.size, self.plan.graph)
             parts.update(zip(zip(cut.eqn.outvars, cut.results), results))
 
@@ -154,7 +154,3 @@ def _slice(value: Any, ties: Ties, index: Any) -> Any:
 def _gather(value: Any, ties: Ties, index: Any) -> Any:
     axes, rows = _tied(ties), Rows([position(tie, index) for tie in ties if tie])
     return lax.squeeze(rows.take(value, tuple(axes), [value.shape[axis] for axis in axes]), [a + 1 for a in axes])
-
-
-def _kept(part: Any, is_real: Any) -> Any:
-    return jnp.where(lax.broadcast_in_dim(is_real, part.shape, [0]), part, jnp.zeros_like(part))

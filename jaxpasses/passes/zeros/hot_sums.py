@@ -17,7 +17,7 @@ from jax import lax
 from jaxpasses import ir
 from jaxpasses.analysis.axes import Signature, contract
 from jaxpasses.analysis.marks import IN_RANGE
-from jaxpasses.analysis.parts import Rows, zeros_for_sums
+from jaxpasses.analysis.parts import Rows, only_flagged, zeros_for_sums
 from jaxpasses.analysis.restriction import Restriction
 from jaxpasses.passes.zeros.hot_rows import HotRows
 from jaxpasses.rewriting import Hazard, Proposal, Rewrite, Site
@@ -93,17 +93,16 @@ class _HotSum:
         kept = [name for name in names if name == _ROW or name in result]
         terms = _arranged(terms, kept, [_ROW, *rest], {_ROW: self.hot.count, **dict(zip(result, ir.shape(var)))})
         written = [i for i, name in enumerate(self.labels) if name in result]
+        order = [*(self.labels[i] for i in written), *rest]
         if self.scatters:
             # Rows are written whole, and XLA cancels the transpose that often follows.
-            order = [*(self.labels[i] for i in written), *rest]
             zeros = lax.transpose(zeros, [result.index(name) for name in order])
             places = Rows([rows.indices[i] for i in written])
             total = places.put_real(zeros, range(len(written)), terms, is_real, adds=True)
         else:
             with IN_RANGE.scope():
-                terms = jnp.where(lax.broadcast_in_dim(is_real, terms.shape, [0]), terms, jnp.zeros_like(terms))
+                terms = only_flagged(terms, 0, is_real)
             terms = terms.reshape(*self.hot.shape, *terms.shape[1:])
-            order = [*(self.labels[i] for i in written), *rest]
             total = lax.reduce_sum(terms, [i for i in range(len(self.labels)) if i not in written])
         return [lax.transpose(total, [order.index(name) for name in result]).astype(ir.dtype(var))]
 

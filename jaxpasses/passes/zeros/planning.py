@@ -150,8 +150,7 @@ class Planner:
         self.grids: dict[Grid, list[int]] = collections.defaultdict(list)
         for node, eqn in enumerate(graph.eqns):
             if graph.order.pure[node]:
-                found = [masking for _, masking in self._zeros(eqn)]
-                found += [need.masking for var in eqn.outvars for need in self._needs[var].values()]
+                found = self._maskings(eqn)
                 for mask in dict.fromkeys(masking.mask for masking in found):
                     self._reached[mask].append(node)
                 for grid in dict.fromkeys(map(Grid.of, found)):
@@ -160,9 +159,7 @@ class Planner:
     def groupings(self, grid: Grid, seconds: Callable[[ir.Eqn], float]) -> list[Grid]:
         """The grid as rows only, and with each axis as its groups that the slowest equation tells apart."""
         eqn = max((self._graph.eqns[node] for node in self.grids[grid]), key=seconds)
-        found = [masking for _, masking in self._zeros(eqn)]
-        found += [need.masking for var in eqn.outvars for need in self._needs[var].values()]
-        ties = next(masking.ties for masking in found if Grid.of(masking) == grid)
+        ties = next(masking.ties for masking in self._maskings(eqn) if Grid.of(masking) == grid)
         return [grid, *(dataclasses.replace(grid, group=Tie(tie.stride, tie.size)) for tie in ties if tie)]
 
     def plan(self, grid: Grid, claimed: set[int]) -> Plan:
@@ -174,6 +171,10 @@ class Planner:
         self._leave_small_work(found, grid)
         exceptions = [pair for node in found for masking in reasons[node] for pair in masking.exceptions]
         return Plan(self._graph, grid, found, list(dict.fromkeys(exceptions)))
+
+    def _maskings(self, eqn: ir.Eqn) -> list[Masking]:
+        zeros = [masking for _, masking in self._zeros(eqn)]
+        return zeros + [need.masking for var in eqn.outvars for need in self._needs[var].values()]
 
     def _zeros(self, eqn: ir.Eqn) -> Iterator[tuple[int, Masking]]:
         """The maskings outside which an equation gives zeros or adds nothing, each with its value's place."""

@@ -56,7 +56,11 @@ class Parameters:
 
     def separate(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[dict[Place, Any], frozenset[Any]]:
         """The arguments that are not static, and those that are, as a key."""
-        given: dict[Place, Any] = {**dict(enumerate(args)), **dict(sorted(kwargs.items()))}  # type: ignore[dict-item]
+        given: dict[Place, Any] = dict(enumerate(args))
+        if kwargs:
+            given.update(sorted(kwargs.items()))
+        if not self.static:
+            return given, frozenset()
         static = {}
         for place in self.static:
             place = place + len(args) if isinstance(place, int) and place < 0 else place

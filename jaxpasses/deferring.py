@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 import jax
 
-from jaxpasses import ir
+from jaxpasses import ir, unchecked
 from jaxpasses.calls import Parameters
 from jaxpasses.pipeline import Pipeline
 from jaxpasses.tracebacks import drop_own_frames
@@ -58,6 +58,7 @@ class Deferring:
         return self._fun()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        unchecked.require_allowed(self.pipeline)
         fun = self._fun()
         try:
             if not ir.is_staging():

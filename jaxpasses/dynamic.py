@@ -24,9 +24,10 @@ from jaxpasses.shapes.buckets import Limits
 from jaxpasses.shapes.frequent import Frequent, Started
 from jaxpasses.shapes.obstacles import Obstacle
 from jaxpasses.shapes.planning import Family
-from jaxpasses.shapes.programs import Launch, OtherCall, Plan, Program, checked, listed
+from jaxpasses.shapes.programs import Launch, Plan, Program, listed
 from jaxpasses.shapes.shortcuts import Shortcuts
 from jaxpasses.tracebacks import drop_own_frames
+from jaxpasses.unchecked import OtherCall, call_without_tracing, checked
 
 ERASE_SHAPES = "EraseShapes"
 _MOST_PLANS = 4096
@@ -89,6 +90,8 @@ class DynamicFunction:
         if known := self._shortcuts.find(args, kwargs):
             key, plan, arguments = known
             try:
+                if plan.launch is None:
+                    return call_without_tracing(self._pipeline, self._exact, args, kwargs)
                 return self._run(plan, arguments, args, kwargs)
             except (OtherCall, TypeError):  # Both come before anything runs.
                 self._shortcuts.drop(key)
@@ -110,17 +113,14 @@ class DynamicFunction:
                     self._warn(plan.obstacle, stacklevel=5)
                 self._announce(plan)
                 _keep(self._plans, key, plan, _MOST_PLANS)
-        if plan.launch:
-            with self._lock:
-                self._shortcuts.add(args, kwargs, plan)
-        arguments = list(call.arguments.values())
-        if plan.launch and results is not None:
-            return plan.run(arguments, results)
-        return self._run(plan, arguments, args, kwargs)
-
-    def _run(self, plan: Plan, arguments: list[Any], args: Any, kwargs: Any) -> Any:
+        with self._lock:
+            self._shortcuts.add(args, kwargs, plan)
         if plan.launch is None:
             return self._exact(*args, **kwargs)
+        arguments = list(call.arguments.values())
+        return self._run(plan, arguments, args, kwargs) if results is None else plan.run(arguments, results)
+
+    def _run(self, plan: Plan, arguments: list[Any], args: Any, kwargs: Any) -> Any:
         if (account := plan.account) is None:
             return plan.run(arguments)
         if self._frequent.is_due(account):
@@ -156,7 +156,7 @@ class DynamicFunction:
         if 0 in sizes.values():
             return Plan(f"{listed(sizes)} leaves nothing to pad"), None
         with contextlib.ExitStack() as stack:
-            launch, results = family.launch(call, sizes), None
+            launch, results = family.launch(call, sizes, runs=runs), None
             if runs and family.last_was_confirmed and isinstance(launch, Launch):
                 results = stack.enter_context(launch.head_start(list(call.arguments.values())))
             return family.plan(call, sizes, launch), results

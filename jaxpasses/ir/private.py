@@ -8,10 +8,10 @@ result many times slower than jit.
 Each function below gives its own reason.
 """
 
+import functools
 import traceback
 from typing import Any
 
-import jax
 from jax._src.checkify import error_checks as checkify_rules
 from jax._src.interpreters.pxla import batched_device_put
 from jax._src.lax import convolution
@@ -32,8 +32,15 @@ def argument_options(jitted: Any) -> dict[str, Any]:
 
 def on_device_of(array: Any, host: Any) -> Any:
     """A NumPy array with the device and type of `array`, which has one device. `device_put` takes 20 times as long."""
-    aval = jax.typeof(array).update(shape=host.shape)
-    return batched_device_put(aval, array.sharding, [host], list(array.devices()), array.committed)
+    sharding = array.sharding
+    return batched_device_put(
+        _reshaped(array.aval, host.shape), sharding, [host], [*sharding.device_set], array.committed
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _reshaped(aval: Any, shape: tuple[int, ...]) -> Any:
+    return aval.update(shape=shape)
 
 
 def numpy_internals() -> tuple[Any, tuple[Any, str], tuple[Any, str]]:

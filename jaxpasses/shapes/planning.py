@@ -24,8 +24,9 @@ from jaxpasses.shapes.costs import Costs
 from jaxpasses.shapes.erase import dynamic_dimensions, erase
 from jaxpasses.shapes.frequent import Account, Started
 from jaxpasses.shapes.obstacles import Obstacle
-from jaxpasses.shapes.programs import Launch, Plan, Program, listed, require_checked
+from jaxpasses.shapes.programs import Launch, Plan, Program, listed
 from jaxpasses.targets import sized
+from jaxpasses.unchecked import require_checked
 
 _MOST_KEPT_TRACES = 256
 
@@ -74,12 +75,20 @@ class Family:
         if not all(snapshot.is_current for snapshot in self._snapshots):
             self._traces, self._programs, self._snapshots, self._costs = {}, {}, [], {}
 
-    def launch(self, call: Call, sizes: Mapping[str, int]) -> Launch | Obstacle:
-        """The way into the program that should serve `sizes`. It is not yet confirmed."""
+    def launch(self, call: Call, sizes: Mapping[str, int], *, runs: bool) -> Launch | Obstacle:
+        """The way into the program that should serve `sizes`. It is not yet confirmed.
+
+        Only calls that run affect later choices, so one process of a job may `explain` alone.
+        """
         ranges: Ranges = {name: self._limits.range_of(name, n) for name, n in sizes.items()}
         if not self.is_precompiled and not isinstance(symbolic := self._symbolic_for(ranges), Obstacle):
             names = [name for name in sizes if not self._limits.is_given(name)]
-            ranges = self._costs_of(symbolic).narrowed(ranges, sizes, names)
+            costs = self._costs_of(symbolic)
+            ranges = costs.narrowed(ranges, sizes, names)
+            if ranges not in (compiled := self._compiled(symbolic)) and len(names) == len(sizes):
+                ranges = costs.borrowed(compiled, sizes) or ranges
+            if runs:
+                costs.note(sizes)
         program = self.program(ranges)
         if isinstance(program, Obstacle):
             return program
@@ -89,6 +98,10 @@ class Family:
             for leaf, dims in self._layout.items()
         }
         return Launch(program, _at_hand(np.asarray(sizes[name], avals[0].dtype) for name in program.buckets), pads)
+
+    def _compiled(self, symbolic: ir.Jaxpr) -> list[Ranges]:
+        programs = self._programs.items()
+        return [dict(key) for key, p in programs if isinstance(p, Program) and p.is_compiled and p.symbolic is symbolic]
 
     def _costs_of(self, symbolic: ir.Jaxpr) -> Costs:
         if id(symbolic) not in self._costs:
@@ -201,6 +214,9 @@ class Family:
         ]
         given = tuple(dict.fromkeys([*map(str, self._limits.constraints(ranges)), *divisible]))
         symbolic = self._symbolic(given)
+        if isinstance(symbolic, Obstacle) and min(least for least, _ in ranges.values()) >= 2:
+            # JAX often asks only whether an axis is longer than 1. One trace then serves nearly all buckets.
+            symbolic = self._symbolic((*given, *(f"{name} >= 2" for name in ranges)))
         if isinstance(symbolic, Obstacle):
             # The bucket's own bounds may settle what failed, as in `table[:n]` or `top_k(x, 5)`.
             bounds = [text for name, (a, b) in ranges.items() for text in (f"{name} >= {a}", f"{name} <= {b}")]

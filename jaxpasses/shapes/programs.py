@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
-import contextvars
 import dataclasses
 import functools
 import math
@@ -26,28 +25,6 @@ Resizes = Mapping[int, tuple[transfer.Shape, ...]]
 
 def listed(sizes: Mapping[str, int]) -> str:
     return ", ".join(f"{name} = {size}" for name, size in sizes.items())
-
-
-class OtherCall(Exception):
-    """A call that skipped its checks has turned out to differ from those that a program was made for."""
-
-
-_IS_CHECKED = contextvars.ContextVar("is_checked", default=False)
-
-
-@contextlib.contextmanager
-def checked() -> Iterator[None]:
-    """Programs may be traced inside. Elsewhere a new trace means that jit has seen new types, and raises."""
-    token = _IS_CHECKED.set(True)
-    try:
-        yield
-    finally:
-        _IS_CHECKED.reset(token)
-
-
-def require_checked() -> None:
-    if not _IS_CHECKED.get():
-        raise OtherCall
 
 
 @dataclasses.dataclass
@@ -115,12 +92,12 @@ class Launch:
                 if shapes := self.pads.get(first + i):
                     leaves[i] = transfer.resize(leaf, *shapes, may_stay_on_host=first + i not in donated)
                     copies += [(leaf, leaves[i])] if first + i in donated else []
-        results = self.program.jitted(self.scalars, *padded)
+        results: list[Any] = self.program.jitted(self.scalars, *padded)
         for leaf, copy in copies:
             # Donating the padded copy stands for donating the argument.
             if isinstance(leaf, jax.Array) and copy is not leaf and copy.is_deleted():
                 leaf.delete()
-        return list(results)
+        return results
 
     @property
     def padding(self) -> float:
@@ -160,15 +137,11 @@ class Plan:
     def run(self, arguments: Sequence[Any], results: list[Any] | None = None) -> Any:
         """`results` are the padded ones, if they are at hand."""
         assert self.launch is not None
-        # `jax.transfer_guard` does the same, but takes as long as a small call.
-        with (
-            jax.transfer_guard_host_to_device("allow"),
-            jax.transfer_guard_device_to_host("allow"),
-            jax.transfer_guard_device_to_device("allow"),
-        ):
-            return self.finish(self.launch(arguments) if results is None else results)
-
-    def finish(self, results: list[Any]) -> Any:
+        if transfer.is_guarded():
+            with jax.transfer_guard("allow"):
+                return self.run(arguments, results)
+        if results is None:
+            results = self.launch(arguments)
         for leaf, shapes in self.trims.items():
             results[leaf] = transfer.resize(results[leaf], *shapes)
         for leaf, layout in self.layouts.items():

@@ -36,9 +36,9 @@ class Shortcuts:
         return (key, plan, list(given.values())) if plan else None
 
     def add(self, args: Any, kwargs: Any, plan: Plan) -> None:
-        assert plan.launch is not None
         given, static = self._parameters.separate(args, kwargs)
-        places = [place for number, place in enumerate(given) if number in plan.launch.program.opened]
+        opened = plan.launch.program.opened if plan.launch else {}
+        places = [place for number, place in enumerate(given) if number in opened]
         if not set(places).issubset(self._dynamic) or len(self._plans) + len(self._drops) >= self._most:
             self._plans, self._drops = {}, collections.Counter()
             self._dynamic = list(dict.fromkeys([*self._dynamic, *places]))
@@ -46,10 +46,15 @@ class Shortcuts:
             self._plans[key] = plan
 
     def drop(self, key: Hashable) -> None:
-        self._plans.pop(key, None)
-        self._drops[key] += 1
+        # An exact function serves many sizes under one key, so a new size is no displacement.
+        if (plan := self._plans.pop(key, None)) and plan.launch:
+            self._drops[key] += 1
 
     def _key(self, given: dict[Place, Any], static: Hashable) -> Hashable:
         leaves, tree = jax.tree.flatten([given.get(place) for place in self._dynamic])
-        types = [(jax.typeof(leaf), getattr(leaf, "sharding", None)) for leaf in leaves]
-        return tuple(given), static, tree, ir.trace_settings(), *types
+        return tuple(given), static, tree, ir.trace_settings(), *map(_type_of, leaves)
+
+
+def _type_of(leaf: Any) -> Hashable:
+    """Quicker than `jax.typeof`. jit checks what it leaves out, such as a weak type."""
+    return getattr(leaf, "shape", None), getattr(leaf, "dtype", None), getattr(leaf, "sharding", None)

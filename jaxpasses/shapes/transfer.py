@@ -19,19 +19,25 @@ Shape = tuple[int, ...]
 _MOST_BYTES_THROUGH_HOST = 2**20
 
 
+def is_guarded() -> bool:
+    """Whether the user has a transfer guard, which is not meant for padding."""
+    guards = jax.transfer_guard_host_to_device, jax.transfer_guard_device_to_host, jax.transfer_guard_device_to_device
+    return not {guard.value for guard in guards} <= {None, "allow"}
+
+
 def resize(value: Any, read_as: Shape, fitted: Shape, result: Shape, *, may_stay_on_host: bool = False) -> Any:
     """Reshape to `read_as`, pad or cut to `fitted`, and reshape to `result`, keeping the type and the sharding.
 
     Args:
         may_stay_on_host: Give a NumPy array where jit would read it as it reads `value`, which is quicker.
     """
-    if np.shape(value) == read_as == fitted == result:
+    if read_as == fitted == result == np.shape(value):
         return value
     if isinstance(value, (np.ndarray, np.generic)):
         return _on_host(value, read_as, fitted).reshape(result)
     if not isinstance(value, jax.Array):
         value = jax.device_put(value)
-    if _is_plain(value) and value.ndim == len(result):
+    if _is_one_cpu(value.sharding) and isinstance(value.dtype, np.dtype) and value.ndim == len(result):
         host = _on_host(np.asarray(value), read_as, fitted).reshape(result)
         is_alike = may_stay_on_host and not value.committed and not value.weak_type
         return host if is_alike else ir.on_device_of(value, host)
@@ -51,22 +57,26 @@ def resize(value: Any, read_as: Shape, fitted: Shape, result: Shape, *, may_stay
     return ir.weakly_typed(resized) if value.weak_type else resized
 
 
-def _is_plain(value: jax.Array) -> bool:
-    """Whether it is an array of numbers in one CPU's memory, as most are. Those take the shortest way."""
-    device: Any = value.device  # or a sharding
-    return (
-        getattr(device, "platform", None) == "cpu" and isinstance(value.dtype, np.dtype) and value.is_fully_addressable
-    )
+@functools.lru_cache(maxsize=64)
+def _is_one_cpu(sharding: Any) -> bool:
+    """Most arrays are there, and take the shortest way."""
+    is_single = isinstance(sharding, jax.sharding.SingleDeviceSharding) and sharding.is_fully_addressable
+    return is_single and next(iter(sharding.device_set)).platform == "cpu"
 
 
 def _on_host(value: Any, read_as: Shape, fitted: Shape) -> np.ndarray:
-    common = tuple(map(slice, map(min, read_as, fitted)))
+    common = _common_part(read_as, fitted)
     kept = value.reshape(read_as)[common]
     if kept.shape == fitted:
         return kept
     padded = np.zeros(fitted, value.dtype)
     padded[common] = kept
     return padded
+
+
+@functools.lru_cache(maxsize=1024)
+def _common_part(*shapes: Shape) -> tuple[slice, ...]:
+    return tuple(map(slice, map(min, *shapes)))
 
 
 @functools.lru_cache(maxsize=64)

@@ -22,6 +22,8 @@ _UNEVEN = 1.6
 _CALLS_FOR_A_SPLIT, _CALLS_FOR_FURTHER_SPLITS = 200, 8
 # A bucket that can be this many times as large as its input always counts as unsplit.
 _MOSTLY_PADDING = 2.5
+# A size runs in a larger bucket that is compiled, if its padding takes at most this share of the usual call.
+_BORROWED = 0.25
 # To pad a call's arguments and trim its results, in starts of a program.
 _TO_RESIZE = 8
 # Masks add this share to a padded program's time, however little of it is padding.
@@ -82,3 +84,7 @@ def is_worth_splitting(least: float, most: float, compiling: float, *, is_first:
     """For a bucket whose sizes take from `least` to `most` seconds, and differ by the factor `growth`."""
     calls = _CALLS_FOR_A_SPLIT if is_first or growth > _MOSTLY_PADDING else _CALLS_FOR_FURTHER_SPLITS
     return most > _UNEVEN * least and (most - least) * calls > compiling
+
+
+def is_worth_borrowing(padding: float, usual: float) -> bool:
+    return padding <= _BORROWED * usual

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from helpers import assert_close, compilations, normal
 
-from jaxpasses import explain, optimize
+from jaxpasses import calls, explain, optimize
 from jaxpasses.shapes import frequent
 from jaxpasses.targets import sized
 from jaxpasses.testing import assert_equivalent
@@ -35,10 +35,10 @@ def cheap_compilations(monkeypatch):
 
 def calls_until_exact(fast, x, most=200):
     want = jax.jit(centre)(WEIGHT, x)
-    for calls in range(most):
+    for count in range(most):
         assert_close(fast(WEIGHT, x), want)
         if fast.describe((WEIGHT, x), {})[0] is None:
-            return calls
+            return count
     return None
 
 
@@ -86,6 +86,27 @@ def test_costlier_programs_get_finer_buckets():
 
     assert bucket(2) == "n = 37 runs as n = 128"
     assert bucket(1024) == "n = 37 runs as n = 64"
+
+
+def test_a_short_input_borrows_a_bucket_only_among_long_ones():
+    def bucket_after(sizes):
+        fast, w = optimize(lambda w, x: jnp.tanh(x @ w).mean(0), dynamic=ROWS), normal(0, 256, 256)
+        for n in (*sizes, 9):
+            x = normal(n, n, 256)
+            assert_close(fast(w, x), jnp.tanh(x @ w).mean(0))
+        return int(summary(fast, w, x).split(",")[0].split()[-1])
+
+    assert bucket_after([60]) <= 32 < bucket_after([1000, 60])
+
+
+def test_a_call_at_its_exact_size_leaves_its_leaves_to_jit(monkeypatch):
+    fast, x = optimize(centre, dynamic=True), rows(21)
+    fast(WEIGHT, x)
+    with monkeypatch.context() as patched:
+        patched.setattr(calls.Parameters, "split", None)
+        assert_close(fast(WEIGHT, x), jax.jit(centre)(WEIGHT, x))
+    assert_close(fast(WEIGHT, rows(22)), jax.jit(centre)(WEIGHT, rows(22)))
+    assert "padding" in summary(fast, WEIGHT, rows(22))
 
 
 def test_the_other_arguments_may_change_between_warm_calls():

@@ -17,13 +17,13 @@ from jaxpasses.targets.target import Target
 _UNDERESTIMATE = 3
 _TO_START_COMPILING, _TO_COMPILE_AN_EQUATION = 0.06, 1.2e-3
 # A bucket is split if its largest size takes this many times as long as its smallest.
-_UNEVEN = 1.6
+_UNEVEN = 1.5
 # A first split must repay its compilation within the first number of calls, and a further one within the second.
 _CALLS_FOR_A_SPLIT, _CALLS_FOR_FURTHER_SPLITS = 200, 8
 # A bucket that can be this many times as large as its input always counts as unsplit.
 _MOSTLY_PADDING = 2.5
 # A size runs in a larger bucket that is compiled, if its padding takes at most this share of the usual call.
-_BORROWED = 0.25
+_BORROWED = 1 / 3
 # To pad a call's arguments and trim its results, in starts of a program.
 _TO_RESIZE = 8
 # Masks add this share to a padded program's time, however little of it is padding.

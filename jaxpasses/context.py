@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 
 import jax
 from absl import logging
@@ -14,12 +15,18 @@ _PLATFORM_ALIASES = {"cuda": "gpu", "rocm": "gpu"}
 
 @dataclasses.dataclass(frozen=True)
 class Remark:
-    """One rewrite that was applied, or a worthwhile one that was missed. `source` is "file:line"."""
+    """One rewrite that was applied, or a worthwhile one that was missed.
+
+    Attributes:
+        source: The user's "file:line". If no code of the user's led there, it is the library's.
+        library: The line of the installed package that made the operation, if one did.
+    """
 
     pass_name: str
     applied: bool
     message: str
     source: str
+    library: str = dataclasses.field(default="", compare=False)
 
 
 @dataclasses.dataclass
@@ -45,6 +52,8 @@ class Context:
     pass_name: str = "pass"
     # Whether the program is one step of a loop that its caller holds.
     _in_callers_loop: bool = dataclasses.field(default=False, repr=False, compare=False)
+    # For each missed rewrite, the work that it would have saved.
+    _held_up: dict[Remark, list[ir.Eqn]] = dataclasses.field(default_factory=dict, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.platform, str):
@@ -54,13 +63,24 @@ class Context:
 
     def applied(self, eqn: ir.Eqn, message: str) -> None:
         """Report a rewrite of `eqn`."""
-        self._add(Remark(self.pass_name, True, message, ir.source(eqn)))
+        self._add(eqn, message, applied=True)
 
     def missed(self, eqn: ir.Eqn, message: str) -> None:
         """Report why a worthwhile rewrite of `eqn` was not made."""
-        self._add(Remark(self.pass_name, False, message, ir.source(eqn)))
+        self._add(eqn, message, applied=False)
 
-    def _add(self, remark: Remark) -> None:
-        outcome = "applied" if remark.applied else "missed"
+    def _add(self, eqn: ir.Eqn, message: str, applied: bool, holds_up: Sequence[ir.Eqn] = ()) -> None:
+        place = ir.place(eqn)
+        remark = Remark(self.pass_name, applied, message, place.source, place.library)
+        if not applied:
+            self._held_up.setdefault(remark, []).extend([eqn, *holds_up])
+        outcome = "applied" if applied else "missed"
         logging.vlog(1, "jaxpasses: %s %s at %s: %s", outcome, remark.pass_name, remark.source, remark.message)
         self.remarks.append(remark)
+
+
+def without_repeats(remarks: list[Remark]) -> list[Remark]:
+    """Passes run several times, and meet again what they missed before."""
+    last_applied = {(remark.pass_name, remark.source): i for i, remark in enumerate(remarks) if remark.applied}
+    standing = [r for i, r in enumerate(remarks) if r.applied or i > last_applied.get((r.pass_name, r.source), -1)]
+    return list(dict.fromkeys(standing))

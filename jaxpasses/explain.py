@@ -1,4 +1,4 @@
-"""Say what `optimize` does to a function, without running it."""
+"""Say what `optimize` does to a function."""
 
 from __future__ import annotations
 
@@ -9,30 +9,35 @@ from typing import Any
 
 import jax
 
-from jaxpasses import ir
+from jaxpasses import ir, measuring
 from jaxpasses.analysis.devices import device_count
-from jaxpasses.context import Context, Remark
+from jaxpasses.context import Context, Remark, without_repeats
 from jaxpasses.dynamic import ERASE_SHAPES, DynamicFunction
 from jaxpasses.optimize import unbind
 from jaxpasses.pipeline import Pipeline, Watcher, name_of
 from jaxpasses.report import Report, Step
-from jaxpasses.report.compiling import compiler
+from jaxpasses.report.compiling import Compiler
 
 
-def explain(fun: Callable[..., Any], *, platform: str | None = None, details: bool = False) -> Callable[..., Report]:
+def explain(
+    fun: Callable[..., Any], *, platform: str | None = None, details: bool = False, measure: bool = False
+) -> Callable[..., Report]:
     """Make a function that takes the arguments of `fun` and reports how it would be optimized.
 
     Args:
         fun: A plain, jitted or optimized function. An optimized one keeps its passes and options.
-            It is traced and never run, so arguments may be `jax.ShapeDtypeStruct`s.
+            Without `measure` it is traced and never run, so arguments may be `jax.ShapeDtypeStruct`s.
         platform: "cpu", "gpu" or "tpu", which need not be present. The default is JAX's backend.
         details: Also keep the jaxpr after each pass, and compile the program with and without the passes.
+        measure: Also run both programs, compare their results, and time them. Donated arguments are copied.
     """
     if not callable(fun):
         raise TypeError(f"explain() needs a function, not {fun!r}")
     target = Context(jax.default_backend() if platform is None else platform).platform
     if platform is not None and target not in ("cpu", "gpu", "tpu", jax.default_backend()):
         raise ValueError(f"platform must be 'cpu', 'gpu' or 'tpu', not {platform!r}")
+    if measure and target != jax.default_backend():
+        raise ValueError(f"measure=True runs on {jax.default_backend()}, so it cannot time a program for {target}")
 
     def explained(*args: Any, **kwargs: Any) -> Report:
         jitted, args = unbind(fun, args)
@@ -52,17 +57,29 @@ def explain(fun: Callable[..., Any], *, platform: str | None = None, details: bo
         before = ir.absorb_deferred_calls(jaxpr, lambda _: True)
         rewritten = _rewrite(padded or jaxpr, pipeline, context, lambda *step: steps.append(Step(*step)))
         after = rewritten or padded or before
-        remarks = remarks + _without_repeats(context.remarks)
         report = Report(
-            remarks, before, after, target, name=name_of(fun), is_optimized=is_optimized, compilations=compilations
+            remarks + without_repeats(context.remarks),
+            before,
+            after,
+            target,
+            name=name_of(fun),
+            is_optimized=is_optimized,
+            compilations=compilations,
+            _changed_by=list(dict.fromkeys(step.pass_name for step in steps)),
+            _held_up=context._held_up,
+            _inside_derivative=None if is_optimized else ir.first_interpreted(jaxpr),
         )
-        if not details:
+        if not details and not measure:
             return report
-        compile_jaxpr = compiler(traced, target, context.device_count)
-        plain = compile_jaxpr(before)
-        if after is before:
-            return dataclasses.replace(report, compiled_before=plain, compiled_after=plain)
-        return dataclasses.replace(report, steps=steps, compiled_before=plain, compiled_after=compile_jaxpr(after))
+        compiler = Compiler(traced, target, context.device_count)
+        if measure:
+            measured = measuring.measure(report, compiler, jitted, args, kwargs, jax.tree.structure(traced.out_info))
+            report = dataclasses.replace(report, measured=measured)
+        if details:
+            plain, ours = compiler.figures(before), compiler.figures(after)
+            steps = [] if after is before else steps
+            report = dataclasses.replace(report, steps=steps, compiled_before=plain, compiled_after=ours)
+        return report
 
     return explained
 
@@ -75,10 +92,3 @@ def _rewrite(jaxpr: ir.Jaxpr, pipeline: Pipeline, context: Context, watch: Watch
     if whole is not outer:
         watch("nested optimize", whole)
     return None if whole is jaxpr else whole
-
-
-def _without_repeats(remarks: list[Remark]) -> list[Remark]:
-    """Passes run several times, and meet again what they missed before."""
-    last_applied = {(remark.pass_name, remark.source): i for i, remark in enumerate(remarks) if remark.applied}
-    standing = [r for i, r in enumerate(remarks) if r.applied or i > last_applied.get((r.pass_name, r.source), -1)]
-    return list(dict.fromkeys(standing))

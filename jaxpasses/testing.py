@@ -6,10 +6,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
-from jaxpasses import ir
+from jaxpasses.comparing import assert_same_results
 from jaxpasses.deferring import Deferring
 from jaxpasses.dynamic import DynamicFunction
 from jaxpasses.optimize import unbind, unwrap
@@ -58,30 +56,3 @@ def assert_equivalent(
             raise AssertionError(f"nothing is padded, since the call {remark.message}")
         results = padded(*args, **kwargs)
     assert_same_results(results, expected, rtol, atol)
-
-
-def assert_same_results(results: Any, under_jit: Any, rtol: float | None = None, atol: float | None = None) -> None:
-    """The comparison of `assert_equivalent`, for results that are already there."""
-    (got, got_tree), (want, tree) = jax.tree.flatten(results), jax.tree.flatten_with_path(under_jit)
-    if got_tree != tree:  # type: ignore[operator]
-        raise AssertionError(f"the results have the structure {got_tree}, but under jit {tree}")
-    for (path, expected), actual in zip(want, got):
-        _assert_close(actual, expected, rtol, atol, f"result{jax.tree_util.keystr(path)}")
-
-
-def _assert_close(got: jax.Array, want: jax.Array, rtol: float | None, atol: float | None, name: str) -> None:
-    if not ir.same_type(jax.typeof(got), jax.typeof(want)):
-        raise AssertionError(f"{name} has the type {jax.typeof(got)}, but under jit {jax.typeof(want)}")
-    message = f"{name} differs from jit's"
-    if jnp.issubdtype(want.dtype, jax.dtypes.prng_key):
-        got, want = jax.random.key_data(got), jax.random.key_data(want)
-    if not jnp.issubdtype(want.dtype, jnp.inexact):
-        np.testing.assert_array_equal(got, want, err_msg=message)
-        return
-    wide = np.complex128 if jnp.iscomplexobj(want) else np.float64
-    actual, expected = np.asarray(got).astype(wide), np.asarray(want).astype(wide)
-    if rtol is None:
-        rtol = float(jnp.finfo(want.dtype).eps) ** 0.7
-    if atol is None:
-        atol = rtol * np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    np.testing.assert_allclose(actual, expected, rtol=rtol, atol=atol, err_msg=message)

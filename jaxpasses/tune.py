@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import numbers
-import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import jax
-
-from jaxpasses import ir, passes, testing
-from jaxpasses.analysis import effects
+from jaxpasses import comparing, ir, passes, racing
 from jaxpasses.calls import Parameters
 from jaxpasses.context import Context
 from jaxpasses.explain import explain
@@ -85,13 +82,14 @@ class _Search:
         self._fun, self._options, self._args, self._kwargs, self._deadline = fun, options, args, kwargs, deadline
         self._programs: set[int] = set()
         self._best, self._best_passes = self._compile(self._start.required), self._start.required
-        _refuse_effects(ir.open_deferred_call(self._best.trace(*args, **kwargs).jaxpr)[0])
+        racing.refuse_effects(ir.open_deferred_call(self._best.trace(*args, **kwargs).jaxpr)[0], "tune()", "Tune")
         self._call = Parameters(fun, options).split(args, kwargs)
 
     def run(self) -> Passes:
         self._is_new(self._best)
-        self._expected, _ = self._time(self._best)
-        _say(f"jax.jit takes {format_seconds(self._time(self._best)[1])}")
+        run = self._runner(self._best)
+        self._expected, _ = run()
+        _say(f"jax.jit takes {format_seconds(run()[1])}")
         # Where they are as fast, the starting passes win: other arguments may give them more to skip.
         longest = self._try("the starting passes", self._start.passes, margin=1 / _MARGIN)
         if len(self._programs) == 1:
@@ -140,43 +138,20 @@ class _Search:
         return time.perf_counter() - start
 
     def _speed_up(self, label: str, candidate: Any) -> float:
-        try:
-            testing.assert_same_results(self._time(candidate)[0], self._expected)
-        except AssertionError as error:
-            _say(f"{label}: rejected, because {' '.join(str(error).split())[:200]}")
+        run = self._runner(candidate)
+        if difference := comparing.difference(run()[0], self._expected):
+            _say(f"{label}: rejected, because {difference}")
             return 0.0
-        seconds, speed_up = self._race(candidate)
+        length = min(_SECONDS_PER_RACE, (self._deadline - time.perf_counter()) / 8)
+        seconds, speed_up = racing.race(run, self._runner(self._best), length, self._deadline)
         own, best = map(format_seconds, (seconds, seconds * speed_up))
         _say(f"{label}: {own} against {best} for the best so far, {speed_up:.2f}x its speed")
         return speed_up
 
-    def _race(self, candidate: Any) -> tuple[float, float]:
-        """The two take turns, so that a slow moment hits both."""
-        rounds: list[tuple[float, float]] = []
-        end = time.perf_counter() + min(_SECONDS_PER_RACE, (self._deadline - time.perf_counter()) / 8)
-        while not rounds or time.perf_counter() < (end if len(rounds) >= 3 else self._deadline):
-            rounds.append((self._time(candidate)[1], self._time(self._best)[1]))
-        return statistics.median(own for own, _ in rounds), statistics.median(best / own for own, best in rounds)
-
-    def _time(self, candidate: Any) -> tuple[Any, float]:
+    def _runner(self, candidate: Any) -> racing.Runner:
         call = self._call
-        leaves = [
-            leaf.copy() if place in call.parameters.donated and isinstance(leaf, jax.Array) else leaf
-            for leaf, place in zip(call.leaves, call.form.leaf_places())
-        ]
-        jax.block_until_ready(leaves)
-        start = time.perf_counter()
-        results = jax.block_until_ready(call.form.apply(candidate, leaves))
-        return results, time.perf_counter() - start
-
-
-def _refuse_effects(jaxpr: ir.Jaxpr) -> None:
-    eqn = effects.first_visible(jaxpr)
-    if eqn is not None:
-        raise ValueError(
-            f"tune() runs the function many times, and would repeat the effect of {eqn.primitive.name} at"
-            f" {ir.source(eqn)}. Tune a version without it."
-        )
+        donated = [place in call.parameters.donated for place in call.form.leaf_places()]
+        return racing.runner(functools.partial(call.form.apply, candidate), call.leaves, donated)
 
 
 def _say(message: str) -> None:

@@ -10,7 +10,7 @@ import jaxpasses
 ROOT = pathlib.Path(jaxpasses.__file__).parent
 LAYERS = """
     ir context analysis targets rewriting passes pipeline calls unchecked shapes tracebacks deferring dynamic report
-    protocols optimize explain testing tune __init__
+    protocols optimize comparing racing measuring explain testing tune replace_jit __init__ __main__
 """.split()
 FILES = sorted(path.relative_to(ROOT) for path in ROOT.rglob("*.py"))
 

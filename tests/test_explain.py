@@ -46,7 +46,7 @@ def test_text_and_jaxprs(monkeypatch):
     line = line_of(step, "y = ").rpartition("/")[2]
     assert f"applied  FunctionalizeConds  {line}  1 select" in str(report)
     assert (count(report.before, "cond"), count(report.after, "cond")) == (0, 1)
-    assert "Nothing to gain" in str(explain(jnp.sin)(X))
+    assert "No rewrite applies" in str(explain(jnp.sin)(X))
 
 
 def test_does_not_run_the_function():

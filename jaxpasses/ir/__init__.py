@@ -39,6 +39,7 @@ from jaxpasses.ir.equinox import ACROSS_LANES, lane_flags
 from jaxpasses.ir.flatten import flatten, inline_calls, plain_body
 from jaxpasses.ir.indexing import Indexing, slice_sizes, slices_of, update_position
 from jaxpasses.ir.loops import LOOPS, Carry, Loop, trip_count
+from jaxpasses.ir.places import Place, place, running_line, seen_from, short_source, shortened, source
 from jaxpasses.ir.private import argument_options, numpy_internals, on_device_of
 from jaxpasses.ir.read import (
     Atom,
@@ -73,9 +74,7 @@ from jaxpasses.ir.read import (
     per_jaxpr,
     same_type,
     shape,
-    short_source,
     size,
-    source,
     variables,
     varying_axes,
     walk,
@@ -83,4 +82,4 @@ from jaxpasses.ir.read import (
 )
 from jaxpasses.ir.runtime import collector_paused, is_eager, trace_settings, weakly_typed
 from jaxpasses.ir.settings import standard_settings
-from jaxpasses.ir.staging import is_staging, stage
+from jaxpasses.ir.staging import first_interpreted, is_staging, stage

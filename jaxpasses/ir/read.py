@@ -5,14 +5,13 @@ from __future__ import annotations
 import functools
 import math
 import os
-import re
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import jax
 import numpy as np
-from jax.extend import core, source_info_util
+from jax.extend import core
 
 Jaxpr: TypeAlias = core.ClosedJaxpr
 Eqn: TypeAlias = core.JaxprEqn
@@ -30,7 +29,6 @@ _INDEXING_FILES = tuple(
     os.path.join("jax", "_src", *file.split("/"))
     for file in ("numpy/indexing.py", "numpy/sorting.py", "lax/slicing.py")
 )
-source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)) + os.sep)
 
 
 def per_jaxpr(fun: Callable[[Any], T]) -> Callable[[Any], T]:
@@ -219,12 +217,6 @@ def layout_constraints(jaxpr: Jaxpr) -> dict[int, Eqn]:
     return {i: constraints[var] for i, var in enumerate(jaxpr.outvars) if isinstance(var, Var) and var in constraints}
 
 
-def source(eqn: Eqn) -> str:
-    """The user's "file:line" that made this equation."""
-    frame = re.fullmatch(r"(.*?:\d+)(:\d+)? \(.*\)", source_info_util.summarize(eqn.source_info))
-    return frame[1] if frame else "unknown"
-
-
 def calls_into_jax(eqn: Eqn) -> bool:
     """Whether `eqn` calls one of JAX's own jitted functions, such as `jnp.where`."""
     return eqn.primitive.name == "jit" and _JAX_ROOT in (eqn.params["jaxpr"].jaxpr.debug_info.func_src_info or "")
@@ -244,10 +236,6 @@ def is_backward(eqn: Eqn) -> bool:
     return any(
         entry.name == "transpose" and type(entry).__name__ == "Transform" for entry in eqn.source_info.name_stack.stack
     )
-
-
-def short_source(eqn: Eqn) -> str:
-    return os.path.basename(source(eqn))
 
 
 def named_scopes(eqn: Eqn) -> list[str]:

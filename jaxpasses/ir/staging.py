@@ -9,7 +9,8 @@ import jax
 from jax.extend import core
 
 from jaxpasses.ir import build, read, transforms
-from jaxpasses.ir.deferred import Rewriter, defer
+from jaxpasses.ir.bodies import bodies
+from jaxpasses.ir.deferred import Rewriter, defer, optimized_p
 
 
 def is_staging() -> bool:
@@ -43,6 +44,20 @@ def stage(fun: Callable[[list[Any]], Any], leaves: Sequence[Any], rewriter: Rewr
     operands = [leaves[i] for i in passed]
     results = defer(build.trace(flat, list(map(jax.typeof, operands)), names=names), operands, rewriter)
     return jax.tree.unflatten(trees[0], [invalid.get(i, result) for i, result in enumerate(results)])
+
+
+def first_interpreted(jaxpr: read.Jaxpr) -> read.Eqn | None:
+    """An equation that `stage` traced and that no deferred call holds any more, as after a derivative."""
+    for eqn in jaxpr.eqns:
+        codes = eqn.source_info.traceback.raw_frames()[0] if eqn.source_info.traceback else ()
+        if eqn.primitive is optimized_p:
+            continue
+        if any(code.co_filename == __file__ for code in codes):
+            return eqn
+        for body in bodies(eqn):
+            if inner := first_interpreted(body.jaxpr):
+                return inner
+    return None
 
 
 def _has_type(value: Any) -> bool:

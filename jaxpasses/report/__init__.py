@@ -1,6 +1,7 @@
 """What `explain` returns, and how people read it."""
 
-from jaxpasses.report.findings import Compiled, Step
+from jaxpasses.report.advice import Advice
+from jaxpasses.report.findings import Compiled, Measurement, Step
 from jaxpasses.report.views import Report
 
-__all__ = ["Compiled", "Report", "Step"]
+__all__ = ["Advice", "Compiled", "Measurement", "Report", "Step"]

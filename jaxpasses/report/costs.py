@@ -3,64 +3,88 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jaxpasses import ir, targets
 from jaxpasses.analysis.marks import FLAGGED_LANES
+from jaxpasses.context import Remark
+from jaxpasses.report.findings import Findings
+
+_NOWHERE = ir.Place()
 
 
 class Span(NamedTuple):
-    """Seconds for each call: if every cond takes its cheapest branch, and if it takes its dearest."""
+    """Seconds for each call: if every cond takes its fastest branch, and if it takes its slowest."""
 
     least: float = 0.0
     most: float = 0.0
 
 
 class Row(NamedTuple):
-    label: str
-    before: Span
-    after: Span
+    place: ir.Place
+    before: Span = Span()
+    after: Span = Span()
 
 
 def rows(before: ir.Jaxpr, after: ir.Jaxpr, platform: str, most_lines: int) -> tuple[Row, list[Row], Row]:
-    """The whole program, its dearest source lines, and all its other lines together."""
+    """The whole program, its slowest source lines, and all its other lines together."""
     sides = [ir.flatten(jaxpr, differentiable=False) for jaxpr in (before, after)]
+    place_of = {eqn: ir.place(eqn) for side in sides for eqn in ir.walk(side)}
 
-    def grouped(group_of: Callable[[str], str]) -> dict[str, Row]:
-        old, new = (_spans(side, targets.for_platform(platform), group_of, "unknown", False) for side in sides)
-        return {label: Row(label, old.get(label, Span()), new.get(label, Span())) for label in old | new}
+    def grouped(group_of: Callable[[ir.Place], ir.Place]) -> dict[ir.Place, Row]:
+        old, new = (_Tally(targets.for_platform(platform), place_of, group_of).spans(side) for side in sides)
+        return {place: Row(place, old.get(place, Span()), new.get(place, Span())) for place in old | new}
 
-    def dearest(row: Row) -> float:
+    def longest(row: Row) -> float:
         return max(row.before.most, row.after.most)
 
-    whole = grouped(lambda _: "").get("", Row("", Span(), Span()))
-    lines = sorted(grouped(str).values(), key=dearest, reverse=True)[:most_lines]
-    shown = {row.label: row for row in lines if dearest(row) > dearest(whole) / 200}
-    others = grouped(lambda source: source if source in shown else "").get("", Row("", Span(), Span()))
+    whole = grouped(lambda _: _NOWHERE).get(_NOWHERE, Row(_NOWHERE))
+    lines = sorted(grouped(lambda place: place).values(), key=longest, reverse=True)[:most_lines]
+    shown = {row.place: row for row in lines if row.place != _NOWHERE and longest(row) > longest(whole) / 200}
+    others = grouped(lambda place: place if place in shown else _NOWHERE).get(_NOWHERE, Row(_NOWHERE))
     return whole, list(shown.values()), others
 
 
-def _spans(
-    jaxpr: ir.Jaxpr, target: targets.Target, group_of: Callable[[str], str], caller: str, is_chunk: bool
-) -> dict[str, Span]:
-    spans: dict[str, Span] = collections.defaultdict(Span)
+def obstacles(found: Findings) -> Callable[[ir.Place], list[Remark]]:
+    """For a line, the missed rewrites that would have saved some of its work."""
+    places = {remark: _places_within(found._held_up.get(remark, ())) for remark in found.remarks}
 
-    def add(group: str, least: float, most: float) -> None:
-        spans[group] = Span(spans[group].least + least, spans[group].most + most)
+    def at(line: ir.Place) -> list[Remark]:
+        forms = {line, ir.Place("", line.innermost)}
+        return [remark for remark, held in places.items() if not forms.isdisjoint(held)]
 
-    for eqn in jaxpr.eqns:
-        source = caller if (own := ir.source(eqn)) == "unknown" else own
-        in_chunk = is_chunk or FLAGGED_LANES.is_on(eqn)
-        inner = [_spans(body.jaxpr, target, group_of, source, in_chunk) for body in ir.bodies(eqn)]
-        seconds = target.overhead(eqn) if inner else target.timing(jaxpr).seconds(eqn)
-        # A loop over flagged lanes may find none, and is not taken where running all lanes would be faster.
-        fewest, trips = (0, 1) if in_chunk and eqn.primitive.name == "while" else [ir.trip_count(eqn)] * 2
-        add(group_of(source), seconds * fewest, seconds * trips)
-        for group in dict.fromkeys(group for body in inner for group in body):
-            least, most = zip(*(body.get(group, Span()) for body in inner))
-            if eqn.primitive.name == "cond":
-                add(group, min(least), max(most))
-            else:
-                add(group, sum(least) * fewest, sum(most) * trips)
-    return spans
+    return at
+
+
+def _places_within(eqns: Sequence[ir.Eqn]) -> set[ir.Place]:
+    inner = (one for eqn in eqns for body in ir.bodies(eqn) for one in ir.walk(body.jaxpr))
+    return set(map(ir.place, (*eqns, *inner)))
+
+
+class _Tally(NamedTuple):
+    target: targets.Target
+    place_of: dict[ir.Eqn, ir.Place]
+    group_of: Callable[[ir.Place], ir.Place]
+
+    def spans(self, jaxpr: ir.Jaxpr, caller: ir.Place = _NOWHERE, is_chunk: bool = False) -> dict[ir.Place, Span]:
+        spans: dict[ir.Place, Span] = collections.defaultdict(Span)
+
+        def add(group: ir.Place, least: float, most: float) -> None:
+            spans[group] = Span(spans[group].least + least, spans[group].most + most)
+
+        for eqn in jaxpr.eqns:
+            place = self.place_of.get(eqn, _NOWHERE).called_from(caller)
+            in_chunk = is_chunk or FLAGGED_LANES.is_on(eqn)
+            inner = [self.spans(body.jaxpr, place, in_chunk) for body in ir.bodies(eqn)]
+            seconds = self.target.overhead(eqn) if inner else self.target.timing(jaxpr).seconds(eqn)
+            # A loop over flagged lanes may find none, and is not taken where running all lanes would be faster.
+            fewest, trips = (0, 1) if in_chunk and eqn.primitive.name == "while" else [ir.trip_count(eqn)] * 2
+            add(self.group_of(place), seconds * fewest, seconds * trips)
+            for group in dict.fromkeys(group for body in inner for group in body):
+                least, most = zip(*(body.get(group, Span()) for body in inner))
+                if eqn.primitive.name == "cond":
+                    add(group, min(least), max(most))
+                else:
+                    add(group, sum(least) * fewest, sum(most) * trips)
+        return spans

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from jaxpasses import ir
@@ -24,7 +24,7 @@ class Compiled:
     Attributes:
         stablehlo: What JAX hands to XLA.
         hlo: What XLA makes of it.
-        flops: XLA's count, in which a loop's body runs once and a cond takes its dearest branch.
+        flops: XLA's count, in which a loop's body runs once and a cond takes its slowest branch.
         bytes_accessed: Memory traffic, counted in the same way.
         scratch_bytes: The memory for temporary values.
         total_bytes: That and the memory for arguments and results.
@@ -36,6 +36,31 @@ class Compiled:
     bytes_accessed: float | None = None
     scratch_bytes: int | None = None
     total_bytes: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Measurement:
+    """jit's program and ours, run on the same arguments.
+
+    Attributes:
+        jit_seconds, seconds: The time of one call, under jit and under `optimize`.
+        jit_bytes, bytes: The memory that XLA sets aside for arguments, results and temporary values.
+        difference: How the results differ beyond rounding. Empty if they agree.
+    """
+
+    jit_seconds: float
+    seconds: float
+    jit_bytes: int
+    bytes: int
+    difference: str = ""
+
+    @property
+    def speed_up(self) -> float:
+        return self.jit_seconds / self.seconds
+
+    @property
+    def agrees(self) -> bool:
+        return not self.difference
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -53,6 +78,7 @@ class Findings:
         compiled_before: With `details=True`, what XLA makes of `before`.
         compiled_after: The same for `after`.
         compilations: For a function with dynamic shapes, why each of its last programs was compiled.
+        measured: With `measure=True`, the times and the memory.
     """
 
     remarks: list[Remark]
@@ -66,3 +92,9 @@ class Findings:
     compiled_before: Compiled | None = None
     compiled_after: Compiled | None = None
     compilations: Sequence[Remark] = ()
+    measured: Measurement | None = None
+    _changed_by: Sequence[str] = dataclasses.field(default=(), compare=False)
+    # For each missed remark, the work that the rewrite would have saved.
+    _held_up: Mapping[Remark, Sequence[ir.Eqn]] = dataclasses.field(default_factory=dict, compare=False)
+    # An equation that a derivative took out of an optimized function.
+    _inside_derivative: ir.Eqn | None = dataclasses.field(default=None, compare=False)

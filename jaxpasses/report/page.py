@@ -5,8 +5,8 @@ from __future__ import annotations
 import collections
 import importlib.resources
 import itertools
-import linecache
 import os
+import pathlib
 import sys
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -15,8 +15,9 @@ from jaxpasses import ir
 from jaxpasses.context import Context, Remark
 from jaxpasses.passes import Simplify
 from jaxpasses.report import costs, text
+from jaxpasses.report.advice import Advice
 from jaxpasses.report.diff import Line, diff
-from jaxpasses.report.findings import Compiled, Findings
+from jaxpasses.report.findings import Compiled, Findings, Measurement
 from jaxpasses.report.markup import Content, Markup, folded, tag
 from jaxpasses.targets import format_seconds
 
@@ -40,27 +41,37 @@ _IN_NOTEBOOK = _Room(1500, 300, 1000, "report.save(path) has more")
 _IN_FILE = _Room(sys.maxsize, 3000, sys.maxsize, "report.steps has the whole jaxprs")
 
 
-def for_notebook(found: Findings) -> str:
-    return _report(found, _IN_NOTEBOOK)
+def for_notebook(found: Findings, advice: Sequence[Advice]) -> Markup:
+    return styled(sections(found, advice, is_file=False))
 
 
-def for_file(found: Findings) -> str:
-    head = Markup('<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">')
-    body = tag("body", _report(found, _IN_FILE), style="max-width: 75rem; margin: 1.5rem auto; padding: 0 1rem")
-    title = tag("title", f"jaxpasses: {found.name}")
-    return "<!doctype html>" + tag("html", tag("head", head, title), body, lang="en", style="color-scheme: light dark")
+def for_file(found: Findings, advice: Sequence[Advice]) -> Markup:
+    return styled(sections(found, advice, is_file=True))
 
 
-def _report(found: Findings, room: _Room) -> Markup:
+def styled(*content: Content) -> Markup:
     style = importlib.resources.files("jaxpasses.report").joinpath("page.css").read_text(encoding="utf-8")
+    return tag("div.jaxpasses", tag("style", Markup(style)), content)
+
+
+def save(path: str | os.PathLike[str], name: str, content: Markup) -> None:
+    head = Markup('<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">')
+    body = tag("body", content, style="max-width: 75rem; margin: 1.5rem auto; padding: 0 1rem")
+    title = tag("title", f"jaxpasses: {name}")
+    html = "<!doctype html>" + tag("html", tag("head", head, title), body, lang="en", style="color-scheme: light dark")
+    pathlib.Path(path).expanduser().write_text(html, encoding="utf-8", errors="backslashreplace")
+
+
+def sections(found: Findings, advice: Sequence[Advice], *, is_file: bool) -> Content:
+    room = _IN_FILE if is_file else _IN_NOTEBOOK
     before, after = _compared(found)
     title = "The jaxpr" if before is found.before else "The jaxpr, with both sides simplified"
-    return tag(
-        "div.jaxpasses",
-        tag("style", Markup(style)),
+    return (
         tag("p.headline", tag("b", found.name), " ", text.verdict(found), " ", text.reminder(found)),
+        _measured(found.measured) if found.measured else "",
         _remarks(found.remarks),
-        _costs(before, after, found.platform),
+        _advice(advice),
+        _costs(before, after, found),
         _changes(title, before, after, room.jaxpr, room.advice),
         _steps(found, room),
         _xla(found, room),
@@ -75,6 +86,24 @@ def _compared(found: Findings) -> tuple[ir.Jaxpr, ir.Jaxpr]:
     return Simplify()(found.before, context), Simplify()(found.after, context)
 
 
+def _measured(measured: Measurement) -> Markup:
+    verdict = tag("p" if measured.agrees else "p.removed", text.measured_verdict(measured))
+    heading = _heading("Measured", f"{text.format_ratio(measured.speed_up)} jit's speed")
+    return folded(heading, _beside_jit(text.measured_figures(measured)), verdict, is_open=True)
+
+
+def _beside_jit(figures: Sequence[tuple[str, str, str]]) -> Markup:
+    rows = [tag("tr", tag("th", label), (tag("td", cell) for cell in cells)) for label, *cells in figures]
+    return tag("table", tag("tr", (tag("th", name) for name in ("", "jit", "optimize"))), rows)
+
+
+def _advice(advice: Sequence[Advice]) -> Content:
+    rows = [
+        tag("div.remark", tag("span.badge.moved", "advice"), tag("div", text.advised(a), _place(a))) for a in advice
+    ]
+    return folded(_heading("Advice", "changes that are yours to make"), rows, is_open=True) if rows else ""
+
+
 def _remarks(remarks: Sequence[Remark]) -> Iterator[Markup]:
     groups = collections.defaultdict(list)
     for remark in text.applied_first(remarks):
@@ -87,35 +116,42 @@ def _remarks(remarks: Sequence[Remark]) -> Iterator[Markup]:
 
 def _remark(remark: Remark) -> Markup:
     word = text.outcome(remark)
-    return tag("div.remark", tag(f"span.badge.{word}", word), tag("div", str(remark.message), _place(remark.source)))
+    return tag("div.remark", tag(f"span.badge.{word}", word), tag("div", str(remark.message), _place(remark)))
 
 
-def _place(source: str) -> Markup:
+def _place(one: Remark | Advice | ir.Place) -> Markup:
     """A location with its line of source."""
-    file, _, number = source.rpartition(":")
-    code = linecache.getline(file, int(number)).strip() if number.isdecimal() else ""
-    return tag("div.place", tag("span.dim", os.path.basename(source)), " ", code, title=f"{source}\n{code}")
+    code, own = text.code_at(one.source), ir.shortened(one.source)
+    library = tag("span.dim", f" {one.library}") if one.library not in ("", own) else ""
+    title = "\n".join(filter(None, (one.source, code, one.library)))
+    return tag("div.place", tag("span.dim", own), " ", code, library, title=title)
 
 
 def _heading(title: str, note: str) -> Content:
     return tag("b", title), " ", tag("span.dim", note)
 
 
-def _costs(before: ir.Jaxpr, after: ir.Jaxpr, platform: str) -> Markup:
-    whole, lines, others = costs.rows(before, after, platform, _COST_ROWS)
+def _costs(before: ir.Jaxpr, after: ir.Jaxpr, found: Findings) -> Markup:
+    whole, lines, others = costs.rows(before, after, found.platform, _COST_ROWS)
+    obstacles = costs.obstacles(found)
+
+    def label(place: ir.Place) -> Markup:
+        return tag("div", _place(place), (tag("div.obstacle", text.obstacle(remark)) for remark in obstacles(place)))
+
     scale = max(whole.before.most, whole.after.most) or 1.0
-    labelled = [(tag("b", "Whole program"), whole), *((_place(row.label), row) for row in lines)]
+    labelled = [(tag("b", "Whole program"), whole), *((label(row.place), row) for row in lines)]
     labelled += [(tag("span.dim", "all other lines"), others)] * bool(others.before.most or others.after.most)
     rows = [
-        tag("div.cost", label, tag("div", _bar("jit", row.before, scale), _bar("optimize", row.after, scale)))
-        for label, row in labelled
+        tag("div.cost", words, tag("div", _bar("jit", row.before, scale), _bar("optimize", row.after, scale)))
+        for words, row in labelled
     ]
     key = tag(
         "p.dim",
         "Solid time is always spent, and hatched time only if the data takes that branch. This is the passes' rough"
         " model: it leaves out the copies that XLA adds, and guesses how often a while loop runs.",
+        "" if found.measured else f" {text.UNMEASURED}",
     )
-    return folded(_heading("Where the time goes", f"estimated for {platform}"), rows, key, is_open=True)
+    return folded(_heading("Where the time goes", f"estimated for {found.platform}"), rows, key, is_open=True)
 
 
 def _bar(side: str, span: costs.Span, scale: float) -> Markup:
@@ -162,7 +198,7 @@ def _runs(lines: Sequence[Line], most_lines: int, advice: str) -> Iterator[Conte
 
 
 def _line(line: Line) -> Markup:
-    source = tag("span.dim", os.path.basename(line.source)) if line.source not in ("", "unknown") else ""
+    source = tag("span.dim", ir.shortened(line.source)) if line.source not in ("", "unknown") else ""
     code = tag("span", line.text, style=f"margin-left: {min(2 * line.depth, 40)}ch")
     return tag(f"div.line.{line.kind}", tag("span.dim", _SIGNS[line.kind]), code, source)
 
@@ -180,9 +216,7 @@ def _xla(found: Findings, room: _Room) -> Content:
     if not (found.compiled_before and found.compiled_after):
         return tag("p.dim", "explain(f, details=True) adds the jaxpr after each pass, the HLO, and XLA's own figures.")
     if figures := text.xla_figures(found):
-        rows = [tag("tr", tag("th", label), (tag("td", cell) for cell in cells)) for label, *cells in figures]
-        summary: Content = tag("table", tag("tr", (tag("th", name) for name in ("", "jit", "optimize"))), rows)
-        summary = summary, tag("p.dim", text.XLA_CAVEAT)
+        summary: Content = _beside_jit(figures), tag("p.dim", text.XLA_CAVEAT)
     else:
         summary = tag("p.dim", f"There is no {found.platform} here to compile for, so there is only StableHLO.")
     sides = {"jit": found.compiled_before, "optimize": found.compiled_after}

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-import os
+import linecache
 import textwrap
 from collections.abc import Sequence
 
 from jaxpasses import ir
 from jaxpasses.context import Remark
-from jaxpasses.report.findings import Findings
+from jaxpasses.report import costs
+from jaxpasses.report.advice import Advice
+from jaxpasses.report.findings import Findings, Measurement
+from jaxpasses.targets import format_seconds
 
 XLA_CAVEAT = "XLA counts a loop's body once and a cond's costliest branch, so skipped work does not lower its figures."
+UNMEASURED = "Nothing was timed. explain(f, measure=True) gives the real speed-up on these arguments."
 
+_SLOWEST_LINES = 5
+_LEAST_SHARE = 0.03
 _FIGURES = [
     ("FLOPs", "flops", ""),
     ("bytes accessed", "bytes_accessed", "B"),
@@ -20,25 +26,69 @@ _FIGURES = [
 ]
 
 
-def render(found: Findings, width: int) -> str:
+def render(found: Findings, advice: Sequence[Advice], width: int) -> str:
     lines = _remarks(applied_first(found.remarks), width)
     if found.after is found.before or not found.remarks:
         lines += textwrap.wrap(verdict(found), width)
     lines += textwrap.wrap(reminder(found), width)
+    if found.after is found.before:
+        lines += _slowest_lines(found, width)
+    elif not found.measured:
+        lines += textwrap.wrap(UNMEASURED, width)
+    for one in advice:
+        lines += ["", *textwrap.wrap(f"advice   {place(one)}", width), *_indented(advised(one), width)]
+    if found.measured:
+        lines += ["", *table([("", "jit", "optimize"), *measured_figures(found.measured)])]
+        lines += textwrap.wrap(measured_verdict(found.measured), width)
     if found.steps:
         sizes = [(f"after {name}", f"{equation_count(jaxpr):,}") for name, jaxpr in found.steps]
-        lines += ["", *_table([("", "equations"), ("as written", f"{equation_count(found.before):,}"), *sizes])]
+        lines += ["", *table([("", "equations"), ("as written", f"{equation_count(found.before):,}"), *sizes])]
     if figures := xla_figures(found):
-        lines += ["", *_table([("", "jit", "optimize"), *figures]), *textwrap.wrap(XLA_CAVEAT, width)]
+        lines += ["", *table([("", "jit", "optimize"), *figures]), *textwrap.wrap(XLA_CAVEAT, width)]
     return "\n".join(lines)
 
 
 def verdict(found: Findings) -> str:
     if found.after is found.before:
-        return f"Nothing to gain on {found.platform}: the program compiles as under jax.jit."
+        return f"No rewrite applies on {found.platform}: the program compiles as under jax.jit."
     if not found.remarks:
-        return "The passes changed the program without a remark."
+        return f"Rewritten for {found.platform} by {', '.join(found._changed_by)}."
     return f"Rewrites for {found.platform}: {tally(found.remarks)}."
+
+
+def measured_verdict(measured: Measurement) -> str:
+    speed = f"Measured on these arguments: {format_ratio(measured.speed_up)} jit's speed."
+    return f"{speed} The results agree." if measured.agrees else f"{speed} THE RESULTS DIFFER: {measured.difference}"
+
+
+def measured_figures(measured: Measurement) -> list[tuple[str, str, str]]:
+    return [
+        ("time", format_seconds(measured.jit_seconds), format_seconds(measured.seconds)),
+        ("memory", _scaled(measured.jit_bytes, "B"), _scaled(measured.bytes, "B")),
+    ]
+
+
+def format_ratio(ratio: float) -> str:
+    return f"{ratio:,.0f}x" if ratio >= 20 else f"{ratio:.2f}x" if ratio < 2 else f"{ratio:.1f}x"
+
+
+def advised(one: Advice) -> str:
+    return f"{one.message}. Estimated gain: up to {format_ratio(one.speed_up)}."
+
+
+def place(one: Remark | Advice | ir.Place) -> str:
+    """The user's line, and beside it the library's."""
+    own = ir.shortened(one.source)
+    return own if one.library in ("", own) else f"{own} ({one.library})"
+
+
+def code_at(source: str) -> str:
+    file, _, number = source.rpartition(":")
+    return linecache.getline(file, int(number)).strip() if number.isdecimal() else ""
+
+
+def obstacle(remark: Remark) -> str:
+    return f"obstacle at {ir.shortened(remark.source)}: {remark.message}"
 
 
 def reminder(found: Findings) -> str:
@@ -83,16 +133,31 @@ def _scaled(value: float, unit: str) -> str:
 
 def _remarks(remarks: Sequence[Remark], width: int) -> list[str]:
     """One line each if all fit; otherwise each message goes beneath its heading."""
-    rows = [(outcome(remark), remark.pass_name, os.path.basename(remark.source)) for remark in remarks]
+    rows = [(outcome(remark), remark.pass_name, place(remark)) for remark in remarks]
     widths = [max(map(len, column)) for column in zip(*rows)]
     lines = ["  ".join([*map(str.ljust, row, widths), str(remark.message)]) for row, remark in zip(rows, remarks)]
     if all(len(line) <= width for line in lines):
         return lines
-    wrapper = textwrap.TextWrapper(width, initial_indent="    ", subsequent_indent="    ")
-    headings = [textwrap.wrap(f"{word:7}  {name}  {place}", width) for word, name, place in rows]
-    return [line for heading, remark in zip(headings, remarks) for line in heading + wrapper.wrap(str(remark.message))]
+    headings = [textwrap.wrap(f"{word:7}  {name}  {where}", width) for word, name, where in rows]
+    return [line for head, remark in zip(headings, remarks) for line in head + _indented(str(remark.message), width)]
 
 
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+def _slowest_lines(found: Findings, width: int) -> list[str]:
+    whole, rows, _ = costs.rows(found.before, found.before, found.platform, _SLOWEST_LINES)
+    obstacles, lines = costs.obstacles(found), []
+    for row in rows:
+        if (share := row.before.most / whole.before.most) >= _LEAST_SHARE:
+            line = f"{share:4.0%}  {place(row.place)}  {code_at(row.place.source)}".rstrip()
+            lines.append(line if len(line) <= width else f"{line[: width - 3]}...")
+            lines += [part for remark in obstacles(row.place) for part in _indented(obstacle(remark), width, 6)]
+    heading = f"Where the time goes, of an estimated {format_seconds(whole.before.most)}:"
+    return ["", *textwrap.wrap(heading, width), *lines] if lines else []
+
+
+def _indented(words: str, width: int, indent: int = 4) -> list[str]:
+    return textwrap.wrap(words, width, initial_indent=" " * indent, subsequent_indent=" " * indent)
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
     first, *others = (max(map(len, column)) for column in zip(*rows))
     return ["  ".join([label.ljust(first), *map(str.rjust, cells, others)]) for label, *cells in rows]

@@ -83,7 +83,10 @@ class Driver:
     def _descend(self, graph: Graph, rules: Sequence[Rule], name: object, done: _Done) -> ir.Jaxpr:
         def visit(body: ir.Body) -> ir.Jaxpr:
             entering = [rule for rule in rules if _enters(rule, body.parent)]
-            return self._visit(graph.enter(body), entering, name, done) if entering else body.jaxpr
+            reported = len(self.notes)
+            result = self._visit(graph.enter(body), entering, name, done) if entering else body.jaxpr
+            self.notes[reported:] = [n._replace(at=ir.seen_from(n.at, body.parent)) for n in self.notes[reported:]]
+            return result
 
         return ir.rewrite_nested(graph.jaxpr, visit)
 
@@ -120,9 +123,9 @@ class Driver:
                     self.losses.share += site.share_lost(gain) if gain and site.rule.min_gain else 0.0
                     chosen.append(proposal)
                     continue
-                proposal = refusal
+                proposal = dataclasses.replace(refusal, holds_up=[site.graph.eqns[node] for node in nodes])
             if proposal is not None and proposal.reason:
-                self.notes.append(Note(_at(proposal), proposal.reason, applied=False))
+                self.notes.append(Note(_at(proposal), proposal.reason, applied=False, holds_up=proposal.holds_up))
         return chosen
 
     def _refusal(self, rewrite: Rewrite, gain: Gain | None, site: Site) -> Refusal | None:

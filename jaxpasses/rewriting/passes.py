@@ -46,8 +46,7 @@ class Pass:
         """Rewrite a program that has no plain calls and no dead code."""
         rewritten, notes = self._rewrite(jaxpr, context)
         for note in notes:
-            report = context.applied if note.applied else context.missed
-            report(note.at, note.message)
+            context._add(note.at, note.message, note.applied, note.holds_up)
         return rewritten
 
     @property

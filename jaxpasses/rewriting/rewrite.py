@@ -28,15 +28,22 @@ class Note(NamedTuple):
     at: ir.Eqn
     message: str
     applied: bool = True
+    holds_up: Sequence[ir.Eqn] = ()
 
 
 @dataclasses.dataclass(frozen=True)
 class Refusal:
-    """Why a rule left an equation alone. The reason becomes a missed remark."""
+    """Why a rule left an equation alone. The reason becomes a missed remark.
+
+    The keyword arguments serve the built-in passes, and may change:
+        at: The equation to which the remark is attributed.
+        holds_up: The work that a rewrite would have saved. A report names the obstacle beside its lines.
+    """
 
     reason: str
     _: dataclasses.KW_ONLY
     at: ir.Eqn | None = None
+    holds_up: Sequence[ir.Eqn] = ()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,7 @@ from jaxpasses import ir
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.marks import FALLBACK, Mark
 from jaxpasses.rewriting.rewrite import Note, Proposal
-from jaxpasses.targets import Gain, Target, hoisting, worst_case
+from jaxpasses.targets import Gain, Target, format_seconds, hoisting, worst_case
 from jaxpasses.targets.timing import Timing
 
 if TYPE_CHECKING:
@@ -108,8 +108,10 @@ class Site:
     def share_lost(self, gain: Gain) -> float:
         return gain.loss / self._least_time if gain.loss > 0 else 0.0
 
-    def share_of_body(self, seconds: float) -> float:
-        return seconds / self.timing.of_body if self.timing.of_body else 0.0
+    def in_words(self, seconds: float) -> str:
+        """For a remark: what it amounts to, to spend `seconds` on each run of this body."""
+        share = min(self.share_of_program(seconds), 1.0)
+        return f"an estimated {share:.0%} of the time" if share >= 0.01 else f"an estimated {format_seconds(seconds)}"
 
     def share_of_program(self, seconds: float) -> float:
         """How much of the whole program's time it is to spend `seconds` on each run of this body."""

@@ -195,10 +195,10 @@ def test_a_nested_functions_rewrites_show_on_the_right_side():
     inner = optimize(step, strict=True)
     report = explain(lambda flag, x: inner(flag, x + 1), details=True)(True, X)
     assert (count(report.before, "cond"), count(report.after, "cond")) == (0, 1)
-    assert "conditional(" not in report.compiled_before.hlo and "Nothing to gain" not in str(report)
+    assert "conditional(" not in report.compiled_before.hlo and "No rewrite applies" not in str(report)
 
 
 def test_a_function_with_no_equations():
     assert re.search(
-        "Nothing to gain.*Whole program", Page(explain(lambda: None, details=True)()._repr_html_()).text, re.S
+        "No rewrite applies.*Whole program", Page(explain(lambda: None, details=True)()._repr_html_()).text, re.S
     )

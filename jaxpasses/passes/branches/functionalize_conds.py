@@ -76,7 +76,8 @@ def _held_back(plan: Plan, site: Site) -> Refusal | None:
         for node in region.held_back:
             gain = branches.if_released(node, plan, site.target)
             if site.pays(gain) and gain.is_notable:
-                return Refusal(f"the arm runs anyway: {_why_held(node, region)}", at=plan.choices[0].eqn)
+                reason = f"the arm runs anyway: {_why_held(node, region)}"
+                return Refusal(reason, at=plan.choices[0].eqn, holds_up=[region.graph.eqns[node]])
     return None
 
 
@@ -97,8 +98,10 @@ def _describe(plan: Plan, site: Site) -> str:
         kind, when = "cond", "true" if plan.choices[0].arms[best] else "false"
     else:
         kind, when = "switch", f"it is {best}"
+    skipped = [node for region in plan.regions for node in region.skippable if best not in region.cases[node]]
+    slowest = max((site.graph.eqns[node] for node in skipped), key=site.timing.seconds, default=plan.choices[0].eqn)
     result = f"a {kind}" if len(plan.regions) == 1 else f"{len(plan.regions)} branches"
     return (
         f"{plural(len(plan.choices), 'select')} on one predicate became {result};"
-        f" skips {site.share_of_body(savings[best]):.0%} of the surrounding work when {when}"
+        f" when {when}, it skips the arm with {named(slowest)}, {site.in_words(savings[best])}"
     )

@@ -108,6 +108,6 @@ def _describe(plan: Plan, site: Site) -> str:
         parts.append(f"{merged} on one predicate became {len(plan.regions)}")
     if plan.skippable:
         moved = plural(len(plan.skippable), "equation")
-        share = site.share_of_body(max(branches.savings(plan, site.target)))
-        parts.append(f"sank {moved} into the branch that uses them, {share:.0%} of the surrounding work")
+        share = site.in_words(max(branches.savings(plan, site.target)))
+        parts.append(f"moved {moved} into the branch that uses them, so the other branch saves {share}")
     return "; ".join(parts)

@@ -22,7 +22,7 @@ from jaxpasses.analysis.views import View
 from jaxpasses.passes.lanes.compaction import Arm, Compaction
 from jaxpasses.passes.lanes.flags import choices_by_flags
 from jaxpasses.rewriting import Hazard, Note, Pass, Rewrite, Rule, Site
-from jaxpasses.rewriting.wording import memory_note, plural
+from jaxpasses.rewriting.wording import memory_note, named, plural
 from jaxpasses.targets import Gain, Target, in_place, lanes
 from jaxpasses.targets.lanes import ChunkCosts, Tier
 
@@ -138,26 +138,27 @@ def _rewrite(compaction: Compaction, site: Site) -> Rewrite:
 def _describe(arm: Arm, compaction: Compaction, site: Site) -> Iterator[Note]:
     eqn, count = compaction.region.choices[0].eqn, compaction.lanes
     partial, whole = site.timing.total(arm.work.partial_eqns()), site.timing.total(arm.work.whole_eqns())
+    slowest = max((site.graph.eqns[node] for node in compaction.region.arm(arm.case)), key=site.timing.seconds)
     if arm.tiers:
         chunks = " or ".join(str(tier.chunk) for tier in arm.tiers)
         outcome = (
-            f"{site.share_of_body(partial):.0%} of the surrounding work runs only on flagged lanes,"
-            f" {chunks} at a time, when up to {arm.tiers[-1].most} are flagged"
+            f"the arm with {named(slowest)}, {site.in_words(partial)}, runs only on the lanes that take it,"
+            f" {chunks} at a time, when at most {arm.tiers[-1].most} do"
         )
     else:
-        outcome = f"skips {site.share_of_body(partial + whole):.0%} of the surrounding work when none is set"
+        outcome = f"skips the arm with {named(slowest)}, {site.in_words(partial + whole)}, when no lane takes it"
     # A branch holds its results beside the values that it replaces.
     memory = memory_note(sum(map(ir.nbytes, compaction.outputs)))
-    yield Note(eqn, f"{plural(len(compaction.outputs), 'select')} on {count} flags: {outcome}{memory}")
+    yield Note(eqn, f"{plural(len(compaction.outputs), 'select')} on {count} lanes: {outcome}{memory}")
 
     mixer = _worst_mixer(arm.work, site)
     if mixer and whole > lanes.NOTABLE_WHOLE_SHARE * partial:
         verb = "mixes" if axes.has_rule(mixer) or ir.bodies(mixer) else "may mix"
         reason = f"{mixer.primitive.name} {verb} lanes here, so the arm runs on all {count} up to it"
-        yield Note(mixer, reason, applied=False)
+        yield Note(mixer, reason, applied=False, holds_up=list(arm.work.whole_eqns()))
     elif not arm.tiers:
         reason = f"gathering a lane costs as much as computing it, so the arm runs on all {count}"
-        yield Note(eqn, reason, applied=False)
+        yield Note(eqn, reason, applied=False, holds_up=[slowest])
 
 
 def _worst_mixer(work: Restriction, site: Site) -> ir.Eqn | None:

@@ -11,6 +11,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator, Sequence
 
+import jax.numpy as jnp
+
 from jaxpasses import ir
 from jaxpasses.analysis.families import WRITES
 from jaxpasses.analysis.marks import KV_CACHE
@@ -78,7 +80,10 @@ class TransposeKVCache(Pass):
                 yield Rewrite(code, inputs, at=loops[0], replaces=nodes, outputs=outputs, notes=notes)
                 return
             for cache, eqn in storage.obstacles.items():
-                yield Refusal(f"the cache keeps its order, because {named(eqn)} needs it that way", at=cache.write)
+                # Whole numbers that a loop writes and multiplies are more likely a board than keys and values.
+                if ir.has_dtype(cache.var, jnp.floating):
+                    reason = f"the buffer written here keeps its order, because {named(eqn)} needs it that way"
+                    yield Refusal(reason, at=cache.write)
                 del plans[cache]
 
     def _order(self, cache: Cache, site: Site) -> Order | None:
@@ -116,4 +121,4 @@ def _arranged(cache: Cache, letters: str) -> Order:
 def _describe(cache: Cache, order: Order) -> Note:
     shape = list(ir.shape(cache.var))
     stored = [shape[axis] for axis in order if shape[axis] != 1]
-    return Note(cache.write, f"the cache {shape} is stored as {stored} and read in place")
+    return Note(cache.write, f"the buffer {shape} is stored as {stored} and read in place")

@@ -118,10 +118,10 @@ def _slowest(nodes: Iterable[int], site: Site) -> ir.Eqn:
 
 
 def _describe(priced: Priced, site: Site) -> str:
-    grid, share = priced.plan.grid, site.share_of_body(priced.whole)
+    grid = priced.plan.grid
     if grid.rows == 1:
-        where = f"for the flagged ones of {grid.groups} groups" if grid.group else "if its flag is set"
+        where = f"for those of {grid.groups} groups that are not zeroed" if grid.group else "if it is not zeroed"
     else:
         each = f" in each of {grid.groups} groups" if grid.group else ""
-        where = f"on the flagged ones of {plural(grid.rows, 'row')}{each}, {priced.chunk} at a time"
-    return f"{share:.0%} of the surrounding work runs only {where}"
+        where = f"on those of {plural(grid.rows, 'row')}{each} that are not zeroed, {priced.chunk} at a time"
+    return f"work that zeros would erase, {site.in_words(priced.whole)}, runs only {where}"

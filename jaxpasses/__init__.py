@@ -1,12 +1,19 @@
 """A drop-in for `jax.jit` that skips the work your program throws away."""
 
-from jaxpasses import passes, shapes, testing
-from jaxpasses.context import Context, Remark
-from jaxpasses.explain import explain
-from jaxpasses.optimize import optimize
-from jaxpasses.rewriting import Refusal, Rewrite
-from jaxpasses.rewriting.user_rules import rule
-from jaxpasses.tune import tune
+import sys as _sys
+
+__version__ = "0.1.0"
+
+# `python -m jaxpasses` imports this package first, and must leave it to the script to import JAX.
+if _sys.argv[:1] != ["-m"] or _sys.orig_argv[-len(_sys.argv)] not in ("jaxpasses", "-mjaxpasses"):
+    from jaxpasses import passes, shapes, testing
+    from jaxpasses.context import Context, Remark
+    from jaxpasses.explain import explain
+    from jaxpasses.optimize import optimize
+    from jaxpasses.replace_jit import replace_jit
+    from jaxpasses.rewriting import Refusal, Rewrite
+    from jaxpasses.rewriting.user_rules import rule
+    from jaxpasses.tune import tune
 
 __all__ = [
     "Context",
@@ -16,6 +23,7 @@ __all__ = [
     "explain",
     "optimize",
     "passes",
+    "replace_jit",
     "rule",
     "shapes",
     "testing",

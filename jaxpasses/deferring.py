@@ -32,9 +32,9 @@ class Deferring:
 
     def __init__(self, fun: Callable[[], Any], pipeline: Pipeline, options: Mapping[str, Any]) -> None:
         self._fun, self._options, self._parameters = fun, options, Parameters(fun(), options)
-        shardings = options.get("in_shardings"), options.get("out_shardings")
-        self.pipeline = Pipeline(pipeline.passes, pipeline.strict, pipeline.verify, _origin(fun()), shardings)
         self.__name__ = getattr(fun(), "__name__", getattr(_innermost(fun()), "__name__", type(fun()).__name__))
+        about = _origin(fun()), (options.get("in_shardings"), options.get("out_shardings")), str(self.__name__)
+        self.pipeline = Pipeline(pipeline.passes, pipeline.strict, pipeline.verify, *about)
 
     @classmethod
     def of(cls, fun: Callable[..., Any], pipeline: Pipeline, jit_options: Mapping[str, Any]) -> Deferring:

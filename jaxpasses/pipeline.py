@@ -24,6 +24,9 @@ Pass = Callable[[ir.Jaxpr, Context], ir.Jaxpr]
 # Is told the name and the result of each pass that changes the program.
 Watcher = Callable[[str, ir.Jaxpr], object]
 
+# Each is told of every program that is lowered: its pipeline, its jaxpr before and after, and its context.
+LISTENERS: list[Callable[[Pipeline, ir.Jaxpr, ir.Jaxpr, Context], object]] = []
+
 _MAX_ROUNDS = 4
 _SPEED_PASSES = tuple({type(one) for one in passes.DEFAULT})
 
@@ -35,6 +38,7 @@ class Pipeline:
     Attributes:
         origin: Where the user's function is defined.
         shardings: The shardings among its jit options.
+        name: Its name.
     """
 
     passes: tuple[Pass, ...]
@@ -42,6 +46,7 @@ class Pipeline:
     verify: bool
     origin: str
     shardings: Any = None
+    name: str = "the function"
     _warned: set[str] = dataclasses.field(default_factory=set, repr=False)
 
     def __repr__(self) -> str:
@@ -71,7 +76,11 @@ class Pipeline:
 
     def for_lowering(self, jaxpr: ir.Jaxpr, platform: str, device_count: int, in_loop: bool) -> ir.Jaxpr:
         context = Context(platform, device_count, self.strict, differentiable=False, _in_callers_loop=in_loop)
-        return self.run(jaxpr, context)
+        before = ir.absorb_deferred_calls(jaxpr, self.absorbs)
+        after = self.run(before, context)
+        for listener in tuple(LISTENERS):
+            listener(self, before, after, context)
+        return after
 
     def for_interpreter(self, jaxpr: ir.Jaxpr) -> ir.Jaxpr:
         """Under an outer derivative a branch may cost time, so only passes that change meaning run."""

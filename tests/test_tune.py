@@ -10,7 +10,7 @@ import pytest
 from helpers import X, assert_close, line_of, tower
 from jax.experimental import io_callback
 
-from jaxpasses import optimize, passes, tune
+from jaxpasses import optimize, passes, racing, tune
 from jaxpasses.optimize import unwrap
 
 tuning = importlib.import_module("jaxpasses.tune")
@@ -26,15 +26,19 @@ def pretend(monkeypatch):
     """Runs stay real, but each takes the time that `seconds(its passes)` says, and nothing else takes any."""
 
     def install(seconds):
-        now, run = [0.0], tuning._Search._time
+        now, real_runner = [0.0], tuning._Search._runner
 
-        def timed(self, candidate):
-            took = seconds(unwrap(candidate)[1]["passes"])
-            now[0] += took
-            return run(self, candidate)[0], took
+        def runner(self, candidate):
+            def run():
+                took = seconds(unwrap(candidate)[1]["passes"])
+                now[0] += took
+                return real_runner(self, candidate)()[0], took
 
-        monkeypatch.setattr(tuning._Search, "_time", timed)
-        monkeypatch.setattr(tuning, "time", type("Clock", (), {"perf_counter": lambda: now[0]}))
+            return run
+
+        monkeypatch.setattr(tuning._Search, "_runner", runner)
+        for module in (tuning, racing):
+            monkeypatch.setattr(module, "time", type("Clock", (), {"perf_counter": lambda: now[0]}))
         return now
 
     return install

@@ -88,7 +88,7 @@ def _compared(found: Findings) -> tuple[ir.Jaxpr, ir.Jaxpr]:
 
 def _measured(measured: Measurement) -> Markup:
     verdict = tag("p" if measured.agrees else "p.removed", text.measured_verdict(measured))
-    heading = _heading("Measured", f"{text.format_ratio(measured.speed_up)} jit's speed")
+    heading = heading("Measured", f"{text.format_ratio(measured.speed_up)} jit's speed")
     return folded(heading, _beside_jit(text.measured_figures(measured)), verdict, is_open=True)
 
 
@@ -101,7 +101,7 @@ def _advice(advice: Sequence[Advice]) -> Content:
     rows = [
         tag("div.remark", tag("span.badge.moved", "advice"), tag("div", text.advised(a), _place(a))) for a in advice
     ]
-    return folded(_heading("Advice", "changes that are yours to make"), rows, is_open=True) if rows else ""
+    return folded(heading("Advice", "changes that are yours to make"), rows, is_open=True) if rows else ""
 
 
 def _remarks(remarks: Sequence[Remark]) -> Iterator[Markup]:
@@ -111,7 +111,7 @@ def _remarks(remarks: Sequence[Remark]) -> Iterator[Markup]:
     for name, group in groups.items():
         first, rest = map(_remark, group[:_OPEN_REMARKS]), list(map(_remark, group[_OPEN_REMARKS:]))
         more = folded(f"{len(rest):,} more", rest, kind="fold") if rest else ""
-        yield folded(_heading(name, text.tally(group)), first, more, is_open=True)
+        yield folded(heading(name, text.tally(group)), first, more, is_open=True)
 
 
 def _remark(remark: Remark) -> Markup:
@@ -127,7 +127,7 @@ def _place(one: Remark | Advice | ir.Place) -> Markup:
     return tag("div.place", tag("span.dim", own), " ", code, library, title=title)
 
 
-def _heading(title: str, note: str) -> Content:
+def heading(title: str, note: str) -> Content:
     return tag("b", title), " ", tag("span.dim", note)
 
 
@@ -151,7 +151,7 @@ def _costs(before: ir.Jaxpr, after: ir.Jaxpr, found: Findings) -> Markup:
         " model: it leaves out the copies that XLA adds, and guesses how often a while loop runs.",
         "" if found.measured else f" {text.UNMEASURED}",
     )
-    return folded(_heading("Where the time goes", f"estimated for {found.platform}"), rows, key, is_open=True)
+    return folded(heading("Where the time goes", f"estimated for {found.platform}"), rows, key, is_open=True)
 
 
 def _bar(side: str, span: costs.Span, scale: float) -> Markup:
@@ -168,7 +168,7 @@ def _changes(title: str, before: ir.Jaxpr, after: ir.Jaxpr, most_lines: int, adv
     key = tag("p", (tag(f"span.key.{kind}", f"{_SIGNS[kind]} {kind}") for kind in ("removed", "added", "moved")))
     listing = tag("div.listing", _runs(lines, most_lines, advice))
     is_changed = any(line.kind != "same" for line in lines)
-    return folded(_heading(title, _tally(lines)), [key] * is_changed, listing, is_open=is_changed)
+    return folded(heading(title, _tally(lines)), [key] * is_changed, listing, is_open=is_changed)
 
 
 def _tally(lines: Sequence[Line]) -> str:
@@ -209,7 +209,7 @@ def _steps(found: Findings, room: _Room) -> Content:
         _changes(step.pass_name, previous, step.jaxpr, room.step, room.advice)
         for previous, step in zip(programs, found.steps)
     ]
-    return folded(_heading("After each pass", f"{len(steps)} changed the program"), steps) if steps else ""
+    return folded(heading("After each pass", f"{len(steps)} changed the program"), steps) if steps else ""
 
 
 def _xla(found: Findings, room: _Room) -> Content:
@@ -220,7 +220,7 @@ def _xla(found: Findings, room: _Room) -> Content:
     else:
         summary = tag("p.dim", f"There is no {found.platform} here to compile for, so there is only StableHLO.")
     sides = {"jit": found.compiled_before, "optimize": found.compiled_after}
-    return folded(_heading("What XLA sees", ""), summary, _modules(sides, room), is_open=True)
+    return folded(heading("What XLA sees", ""), summary, _modules(sides, room), is_open=True)
 
 
 def _modules(sides: dict[str, Compiled], room: _Room) -> Iterator[Markup]:
@@ -232,5 +232,5 @@ def _modules(sides: dict[str, Compiled], room: _Room) -> Iterator[Markup]:
             code = "\n".join(line if len(line) < 1000 else f"{line[:1000]}…" for line in lines[: room.hlo])
             gap = tag("div.gap", f"the rest is left out; {room.advice}") if len(lines) > room.hlo else ""
             yield folded(
-                _heading(title, f"under {side}, {len(lines):,} lines"), tag("div.listing", tag("pre", code), gap)
+                heading(title, f"under {side}, {len(lines):,} lines"), tag("div.listing", tag("pre", code), gap)
             )

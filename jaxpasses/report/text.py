@@ -27,7 +27,8 @@ _FIGURES = [
 
 
 def render(found: Findings, advice: Sequence[Advice], width: int) -> str:
-    lines = _remarks(applied_first(found.remarks), width)
+    rows = [(outcome(one), one.pass_name, place(one), str(one.message)) for one in applied_first(found.remarks)]
+    lines = with_messages(rows, width)
     if found.after is found.before or not found.remarks:
         lines += textwrap.wrap(verdict(found), width)
     lines += textwrap.wrap(reminder(found), width)
@@ -52,7 +53,7 @@ def verdict(found: Findings) -> str:
     if found.after is found.before:
         return f"No rewrite applies on {found.platform}: the program compiles as under jax.jit."
     if not found.remarks:
-        return f"Rewritten for {found.platform} by {', '.join(found._changed_by)}."
+        return f"Rewritten for {found.platform} by {', '.join(found._changed_by) or 'a pass without remarks'}."
     return f"Rewrites for {found.platform}: {tally(found.remarks)}."
 
 
@@ -131,15 +132,16 @@ def _scaled(value: float, unit: str) -> str:
     return f"{value:.3g} {prefixes[0]}{unit}".strip()
 
 
-def _remarks(remarks: Sequence[Remark], width: int) -> list[str]:
-    """One line each if all fit; otherwise each message goes beneath its heading."""
-    rows = [(outcome(remark), remark.pass_name, place(remark)) for remark in remarks]
+def with_messages(rows: Sequence[Sequence[str]], width: int) -> list[str]:
+    """A table whose last column holds messages. Unless all rows fit, each message goes beneath its row."""
     widths = [max(map(len, column)) for column in zip(*rows)]
-    lines = ["  ".join([*map(str.ljust, row, widths), str(remark.message)]) for row, remark in zip(rows, remarks)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     if all(len(line) <= width for line in lines):
         return lines
-    headings = [textwrap.wrap(f"{word:7}  {name}  {where}", width) for word, name, where in rows]
-    return [line for head, remark in zip(headings, remarks) for line in head + _indented(str(remark.message), width)]
+    lines = []
+    for *cells, message in rows:
+        lines += textwrap.wrap("  ".join(map(str.ljust, cells, widths)), width) + _indented(message, width)
+    return lines
 
 
 def _slowest_lines(found: Findings, width: int) -> list[str]:

@@ -120,7 +120,7 @@ def test_costs_go_to_their_lines_and_count_a_loops_trips():
     def spans(fun):
         report = explain(fun)(True, X)
         whole, lines, _ = costs.rows(report.before, report.after, "cpu", 10)
-        return whole, {row.label: row for row in lines}
+        return whole, {row.place.source: row for row in lines}
 
     (whole, lines), (_, in_loop) = spans(step), spans(looped)
     assert whole.after.least < whole.before.least / 2 and whole.before.least == whole.before.most

@@ -1,0 +1,82 @@
+"""Make `jax.jit` mean `optimize`, for code in which a library calls jit."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Iterable
+from typing import Any, Self
+
+import jax
+
+from jaxpasses import pipeline
+from jaxpasses.optimize import optimize
+from jaxpasses.pipeline import Pass, Pipeline
+from jaxpasses.report.summary import Summary
+
+_JAX_JIT = jax.jit
+_JIT_OPTIONS = inspect.signature(_JAX_JIT).parameters.keys()
+# JAX's own functions stay as they are, and ours need the real jit to build on and to compare with.
+_EXEMPT = ("jax", "jaxpasses")
+_in_force: list[Replacement] = []
+
+
+def replace_jit(*, passes: Iterable[Pass] | None = None, strict: bool = False, verify: bool = False) -> Replacement:
+    """From now on, let `jax.jit` mean `optimize` with these options. Functions that are already jitted stay so.
+
+    Returns:
+        A summary of the functions that are compiled from now on. It can undo the replacement, with `restore()` or
+        as a context manager.
+    """
+    return Replacement(Pipeline.create(passes, strict, verify))
+
+
+class Replacement(Summary):
+    """A replacement of `jax.jit`, and what it has rewritten so far. Of several, the latest gives the options."""
+
+    def __init__(self, options: Pipeline, *, keeps_programs: bool = True) -> None:
+        super().__init__(keeps_programs=keeps_programs)
+        self._options = options
+        _in_force.append(self)
+        pipeline.LISTENERS.append(self._record)
+        _rebind(_JAX_JIT, jit)
+
+    def restore(self) -> None:
+        """Give `jax.jit` its own meaning again. Functions that were jitted in the meantime stay optimized."""
+        if self in _in_force:
+            _in_force.remove(self)
+            pipeline.LISTENERS.remove(self._record)
+            _rebind(jit, jit if _in_force else _JAX_JIT)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.restore()
+
+
+@functools.wraps(_JAX_JIT, assigned=["__doc__"])
+def jit(*fun: Any, **options: Any) -> Any:
+    is_valid = len(fun) <= 1 and all(map(callable, fun)) and options.keys() <= _JIT_OPTIONS
+    if not _in_force or not is_valid or _is_exempt(sys._getframe(1).f_globals.get("__name__")):
+        return _JAX_JIT(*fun, **options)
+    own = _in_force[-1]._options
+    return optimize(*fun, passes=own.passes, strict=own.strict, verify=own.verify, **options)
+
+
+def _is_exempt(module_name: object) -> bool:
+    return str(module_name).partition(".")[0] in _EXEMPT
+
+
+def _rebind(old: Any, new: Any) -> None:
+    """Libraries keep jit under names of their own, as after `from jax import jit`."""
+    jax.jit = new
+    for name, module in list(sys.modules.items()):
+        if issubclass(type(module), type(sys)) and not _is_exempt(name):
+            # Any other way of reading a module that is imported lazily would load it.
+            names = object.__getattribute__(module, "__dict__")
+            names.update({key: new for key, value in list(names.items()) if value is old})
+    # Equinox keeps one jit for all functions of the same name.
+    if equinox := sys.modules.get("equinox"):
+        equinox.clear_caches()

@@ -47,7 +47,8 @@ class Replacement(Summary):
         if self in _in_force:
             _in_force.remove(self)
             pipeline.LISTENERS.remove(self._record)
-            _rebind(jit, jit if _in_force else _JAX_JIT)
+        if not _in_force:
+            _rebind(jit, _JAX_JIT)
 
     def __enter__(self) -> Self:
         return self
@@ -70,13 +71,14 @@ def _is_exempt(module_name: object) -> bool:
 
 
 def _rebind(old: Any, new: Any) -> None:
-    """Libraries keep jit under names of their own, as after `from jax import jit`."""
+    """Also in each module that has run `from jax import jit`."""
     jax.jit = new
     for name, module in list(sys.modules.items()):
         if issubclass(type(module), type(sys)) and not _is_exempt(name):
             # Any other way of reading a module that is imported lazily would load it.
             names = object.__getattribute__(module, "__dict__")
-            names.update({key: new for key, value in list(names.items()) if value is old})
-    # Equinox keeps one jit for all functions of the same name.
-    if equinox := sys.modules.get("equinox"):
-        equinox.clear_caches()
+            if names.get("jit") is old:
+                names["jit"] = new
+    # Equinox keeps one jit for all functions of the same name. It may be in the middle of its own import.
+    if clear_caches := getattr(sys.modules.get("equinox"), "clear_caches", None):
+        clear_caches()

@@ -88,8 +88,8 @@ def _compared(found: Findings) -> tuple[ir.Jaxpr, ir.Jaxpr]:
 
 def _measured(measured: Measurement) -> Markup:
     verdict = tag("p" if measured.agrees else "p.removed", text.measured_verdict(measured))
-    heading = heading("Measured", f"{text.format_ratio(measured.speed_up)} jit's speed")
-    return folded(heading, _beside_jit(text.measured_figures(measured)), verdict, is_open=True)
+    title = heading("Measured", f"{text.format_ratio(measured.speed_up)} jit's speed")
+    return folded(title, _beside_jit(text.measured_figures(measured)), verdict, is_open=True)
 
 
 def _beside_jit(figures: Sequence[tuple[str, str, str]]) -> Markup:

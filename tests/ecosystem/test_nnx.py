@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import optax
 import pytest
-from helpers import X, assert_close, has_branch
+from helpers import X, assert_close, has_branch, line_of
 
 from jaxpasses import explain, optimize
 
@@ -49,3 +49,15 @@ def test_an_nnx_method_and_a_call_inside_nnx_jit():
     assert_close(model.expert_only(True, X), model.expert(X))
     assert any(remark.applied for remark in explain(model.expert_only)(True, X).remarks)
     assert_close(nnx.jit(lambda model, flag: model.expert_only(flag, X))(model, False), X)
+
+
+def test_a_remark_names_the_users_line_and_the_librarys():
+    model = nnx.MultiHeadAttention(4, 256, decode=False, rngs=nnx.Rngs(0))
+
+    def attend(x):
+        return model(x)[:, -1]
+
+    report = explain(attend)(jnp.ones((2, 256, 256)))
+    remark = next(remark for remark in report.remarks if remark.library)
+    assert remark.source == line_of(attend, "model(x)") and remark.library.startswith("flax/nnx/nn/")
+    assert f"({remark.library})" in repr(report) and remark.library in report._repr_html_()

@@ -1,0 +1,77 @@
+"""`explain(measure=True)`. No test here depends on a time."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from helpers import X, assert_close, line_of, mesh, tower
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxpasses import explain, measuring, optimize
+
+
+@pytest.fixture(autouse=True)
+def short_races(monkeypatch):
+    monkeypatch.setattr(measuring, "_SECONDS", 0.01)
+
+
+def step(flag, x, repeats=1):
+    for _ in range(repeats):
+        x = jnp.where(flag, tower(x), x)
+    return {"x": x}
+
+
+def words(report):
+    return [" ".join(shown.split()) for shown in (repr(report), report._repr_html_())]
+
+
+def test_a_measured_report_has_times_and_memory_and_an_estimate_is_called_one():
+    estimated, measured = explain(step)(False, X), explain(step, measure=True)(False, x=X)
+    figures = measured.measured
+    assert figures.agrees and figures.seconds > 0 and min(figures.bytes, figures.jit_bytes) >= 2 * X.nbytes
+    assert figures.speed_up == figures.jit_seconds / figures.seconds
+    assert all("The results agree" in shown and "Nothing was timed" not in shown for shown in words(measured))
+    assert estimated.measured is None and all("Nothing was timed" in shown for shown in words(estimated))
+
+
+def test_static_arguments_are_kept_and_donated_ones_spared():
+    x = jnp.array(X)
+    fun = optimize(step, static_argnames="repeats", donate_argnames="x")
+    assert explain(fun, measure=True)(True, x, repeats=2).measured.agrees
+    assert_close(x, X)
+
+
+def test_sharded_arguments_and_dynamic_shapes():
+    assert explain(step, measure=True)(True, jax.device_put(X, NamedSharding(mesh(), P("i")))).measured.agrees
+    assert explain(optimize(step, dynamic={"x": "n, _"}), measure=True)(True, X[:37]).measured.agrees
+
+
+def test_a_difference_is_named():
+    def spoil(jaxpr, context):
+        return jax.make_jaxpr(lambda flag, x: x + 1)(True, X)
+
+    report = explain(optimize(step, passes=[spoil]), measure=True)(False, X)
+    assert not report.measured.agrees and "['x']" in report.measured.difference
+    assert all("THE RESULTS DIFFER" in shown for shown in words(report))
+
+
+def test_what_cannot_be_measured_is_refused():
+    with pytest.raises(ValueError, match="must be arrays"):
+        explain(step, measure=True)(True, jax.ShapeDtypeStruct(X.shape, X.dtype))
+    with pytest.raises(ValueError, match="cannot time a program for tpu"):
+        explain(step, platform="tpu", measure=True)
+    with pytest.raises(ValueError, match="would repeat the effect"):
+        explain(lambda x: jax.debug.print("{}", x), measure=True)(X)
+
+
+def test_without_a_rewrite_the_slowest_lines_come_with_their_obstacles():
+    def kept(flag, x):
+        y = jnp.tanh(x @ x.T) @ x
+        z = jnp.where(flag, y, x)
+        return z, y.sum()
+
+    report = explain(kept)(True, jnp.tile(X, (8, 1)))
+    shown, page = words(report)
+    assert "No rewrite applies on cpu" in shown and "No rewrite applies on cpu" in page
+    slowest = shown.partition("Where the time goes")[2]
+    assert line_of(kept, "y = ").rpartition("/")[2] + " y = jnp.tanh(x @ x.T) @ x obstacle at" in slowest

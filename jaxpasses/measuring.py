@@ -46,5 +46,5 @@ def measure(
     seconds, speed_up = racing.race(ours, plain, _SECONDS, time.perf_counter() + _MOST_SECONDS)
     if found.after is found.before and not is_dynamic:
         speed_up = 1.0
-    memory = (compiler.figures(jaxpr).total_bytes or 0 for jaxpr in (found.before, found.after))
-    return Measurement(seconds * speed_up, seconds, *memory, difference=difference)
+    jit_bytes, own_bytes = (compiler.figures(jaxpr).total_bytes or 0 for jaxpr in (found.before, found.after))
+    return Measurement(seconds * speed_up, seconds, jit_bytes, own_bytes, difference)

@@ -32,7 +32,9 @@ def narrowing(buffer: ir.Var, writes: Sequence[ir.Eqn], body: ir.Jaxpr, target: 
     # A select that is fused into a sum or a gather only makes that read a second buffer.
     passes = _PASSES_OF_A_FUSED_SELECT if fusion.fusion_of(body.jaxpr).shrinks_unstored(buffer) else _PASSES_OF_A_SELECT
     saving = target.traffic([buffer]) * passes
-    indexing = len(writes) * target.kernel + _TO_NARROW * target.element * written
+    # On a GPU the kernel that reads the old values takes the place of the one that selects the buffer.
+    kernels_added = len(writes) - (target.platform != "cpu" and passes == _PASSES_OF_A_SELECT)
+    indexing = kernels_added * target.kernel + _TO_NARROW * target.element * written
     in_proportion = saving * _NARROW_IN_SELECT * written / max(ir.size(buffer), 1)
     return Gain(saving, max(indexing, in_proportion))
 

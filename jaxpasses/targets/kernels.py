@@ -47,8 +47,6 @@ _VECTOR = 8
 _KERNELS_OF_A_DRAW = 10
 # A cubic factorization does this many operations for each entry of a product.
 FLOPS_OF_A_FACTORIZATION = 5
-# Integers have no fast product on a CPU.
-_SLOW_PRODUCT = 8
 
 
 def arithmetic(eqn: ir.Eqn, target: Target) -> float:
@@ -72,9 +70,10 @@ def arithmetic(eqn: ir.Eqn, target: Target) -> float:
     if name in families.SCATTERS:
         return target.element * (INDEX * ir.size(eqn.invars[1]) + 4 * ir.size(eqn.invars[2]))
     if name in ("dot_general", "conv_general_dilated"):
-        return 2 * _flop(operand, target) * produced * depth(eqn)
+        return 2 * flop_of(eqn, target) * produced * depth(eqn)
     if name in families.FACTORIZATIONS:
-        return FLOPS_OF_A_FACTORIZATION * target.flop * ir.size(operand) * ir.count(ir.shape(operand)[-1:])
+        flop = target.flop * target.products.at_highest_precision
+        return FLOPS_OF_A_FACTORIZATION * flop * ir.size(operand) * ir.count(ir.shape(operand)[-1:])
     if name == "sort":
         return sorting(operand, eqn.params["dimension"], target)
     if name == "fft":
@@ -129,9 +128,15 @@ def depth(product: ir.Eqn) -> float:
     return ir.size(right) / max(features, 1)
 
 
-def _flop(operand: ir.Atom, target: Target) -> float:
-    is_slow = target.platform == "cpu" and not ir.has_dtype(operand, jnp.inexact)
-    return target.flop * _width(operand) * (_SLOW_PRODUCT if is_slow else 1)
+def flop_of(product: ir.Eqn, target: Target) -> float:
+    operand, rates = product.invars[0], target.products
+    size = ir.dtype(operand).itemsize
+    is_highest = "HIGHEST" in str(product.params["precision"])
+    narrow = {1: rates.of_8_bits, 2: rates.of_16_bits, 4: rates.at_highest_precision if is_highest else 1.0}
+    multiple = narrow.get(size, rates.of_64_bits * size / 8)
+    # An accelerator's matrix units take integers of 8 bits, and no others.
+    is_slow = not ir.has_dtype(operand, jnp.inexact) and (size > 1 or target.platform == "cpu")
+    return target.flop * multiple * (rates.of_integers if is_slow else 1)
 
 
 def _width(atom: ir.Atom) -> float:

@@ -69,16 +69,27 @@ def exiting(test: float, trips: int, loop: ir.Loop, target: Target, *, has_flag:
     """At best it ends after two blocks. At worst it makes all its trips, and all its tests."""
     size = block(test, loop, target)
     is_long = trips >= max(_FEWEST_BLOCKS * size, 0 if has_flag else _FEWEST_TRIPS_TO_SETTLE)
-    saving = (trips - 2 * size) * trip_time(loop, target) if is_long else target.element
-    counting = trips * _KERNELS_TO_COUNT * target.kernel if loop.is_scan and loop.length % size else 0.0
+    saving = (trips - 2 * size) * _saved_by_skipping(loop, target) if is_long else target.element
+    counting = trips * _counting(target) if loop.is_scan and loop.length % size else 0.0
     return Gain(saving, 2 * test + target.call, loss=math.ceil(trips / size) * test + counting)
 
 
 def shortening(test: float, trips: int, loop: ir.Loop, target: Target) -> Gain:
     """The last trip that matters is found before the loop, by a test of all trips at once."""
-    extra_per_trip = _KERNELS_TO_COUNT * target.kernel if target.platform == "cpu" else target.branch
     cost = test + trips * (test - _fixed_test(target))
-    return Gain((trips - 1) * trip_time(loop, target), cost + target.call, loss=cost + trips * extra_per_trip)
+    saving = (trips - 1) * _saved_by_skipping(loop, target)
+    return Gain(saving, cost + target.call, loss=cost + trips * _counting(target))
+
+
+def _counting(target: Target) -> float:
+    """What each trip pays for a number of trips that XLA does not know."""
+    return target.branch if target.waits_for_host else _KERNELS_TO_COUNT * target.kernel
+
+
+def _saved_by_skipping(loop: ir.Loop, target: Target) -> float:
+    """The rows of a skipped trip are still written, by such a loop."""
+    filling = target.branch if loop.rows and target.waits_for_host else 0.0
+    return max(trip_time(loop, target) - filling, target.element)
 
 
 def hoisting(work: float, values: Sequence[ir.Atom], outer: ir.Loop, inner: ir.Loop, target: Target) -> Gain:

@@ -7,7 +7,7 @@ import functools
 import statistics
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
@@ -15,22 +15,38 @@ from jaxpasses import ir
 from jaxpasses.targets.timing import Timing
 
 
+class Products(NamedTuple):
+    """A product's time, as a multiple of its time in float32 at the default precision."""
+
+    of_8_bits: float = 1.0
+    of_16_bits: float = 1.0
+    of_64_bits: float = 2.0
+    at_highest_precision: float = 1.0
+    of_integers: float = 1.0
+
+
 @dataclasses.dataclass(frozen=True)
 class Target:
     """A platform's costs, in seconds."""
 
     platform: str
-    flop: float  # in a matrix product
+    flop: float  # in a matrix product of float32
     element: float  # a cheap elementwise operation, fused with others
     byte: float  # to or from memory that is in use
     fresh_byte: float  # to memory that the program would not have needed otherwise
     kernel: float  # starting an operation that is not fused
     branch: float  # entering a cond, or one more trip of a while loop
     call: float  # starting a program
+    products: Products = Products()  # noqa: RUF009
     of_branches: Callable[[list[float]], float] = statistics.fmean
     _timings: weakref.WeakKeyDictionary[Any, Timing] = dataclasses.field(
         default_factory=weakref.WeakKeyDictionary, init=False, compare=False, repr=False
     )
+
+    @property
+    def waits_for_host(self) -> bool:
+        """Whether a cond, or a trip of a while loop, costs many kernels. A GPU sends each predicate to the host."""
+        return self.platform != "cpu"
 
     def timing(self, jaxpr: Any) -> Timing:
         """For a jaxpr of either kind."""
@@ -78,10 +94,42 @@ def _bytes_on_cpu(atom: ir.Atom) -> int:
 
 
 _TARGETS = {
-    "cpu": Target("cpu", flop=7e-12, element=5e-11, byte=2e-11, fresh_byte=6e-11, kernel=2e-7, branch=5e-7, call=5e-6),
-    # Not measured. A cond is dear on both: a GPU waits for the host to read the predicate.
-    "gpu": Target("gpu", flop=2e-14, element=1e-13, byte=5e-13, fresh_byte=5e-13, kernel=3e-6, branch=5e-5, call=1e-5),
-    "tpu": Target("tpu", flop=1e-14, element=3e-13, byte=1e-12, fresh_byte=1e-12, kernel=1e-6, branch=2e-5, call=1e-5),
+    "cpu": Target(
+        "cpu",
+        flop=7e-12,
+        element=5e-11,
+        byte=2e-11,
+        fresh_byte=6e-11,
+        kernel=2e-7,
+        branch=5e-7,
+        call=5e-6,
+        products=Products(of_integers=8),
+    ),
+    # The rates are the published peaks of an H100 SXM, so that a saving is never overrated. The last three times are
+    # assumptions. Nothing was timed.
+    "gpu": Target(
+        "gpu",
+        flop=1 / 495e12,
+        element=1 / 33.5e12,
+        byte=1 / 3.35e12,
+        fresh_byte=1 / 3.35e12,
+        kernel=2e-6,
+        branch=3e-5,
+        call=1e-5,
+        products=Products(495 / 1979, 495 / 989, 495 / 67, at_highest_precision=495 / 67, of_integers=495 / 33.5),
+    ),
+    # Guesses. A product at the highest precision takes six passes.
+    "tpu": Target(
+        "tpu",
+        flop=1e-14,
+        element=3e-13,
+        byte=1e-12,
+        fresh_byte=1e-12,
+        kernel=1e-6,
+        branch=2e-5,
+        call=1e-5,
+        products=Products(at_highest_precision=6),
+    ),
 }
 
 

@@ -5,25 +5,29 @@
 `a` and the choice among a few static lengths `n` come from the mask at run time. Legal when the other
 positions weigh exactly zero. That is checked at run time too, on each row's largest score, and otherwise
 the original runs. A NaN in the part that is not read no longer spreads, so `strict` turns this off.
+
+Where a branch waits for the host, a decoding loop is split into one loop for each length instead.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from jaxpasses import ir
 from jaxpasses.analysis import effects, families
 from jaxpasses.analysis.graph import Graph
-from jaxpasses.analysis.marks import ATTENTION_WINDOW, SHORTER_LENGTH
+from jaxpasses.analysis.marks import ATTENTION_WINDOW, SHORTER_LENGTH, SPLIT_LOOP
 from jaxpasses.analysis.restriction import Restriction
 from jaxpasses.context import Context
+from jaxpasses.passes.attention.decoding import Decoding
 from jaxpasses.passes.attention.softmax import Attention, match_attention
+from jaxpasses.passes.attention.split_loop import SplitLoop
 from jaxpasses.passes.attention.windowed import Windowed
 from jaxpasses.rewriting import Hazard, Note, Pass, Proposal, Refusal, Rewrite, Rule, Site
 from jaxpasses.rewriting.wording import memory_note, named
-from jaxpasses.targets import Target
+from jaxpasses.targets import Target, hoisting
 from jaxpasses.targets import attention as prices
 
 
@@ -42,8 +46,10 @@ class WindowAttention(Pass):
             object.__setattr__(self, "windows", self._sorted_lengths("windows"))
 
     def _rules(self, target: Target) -> Sequence[Rule]:
-        min_gain = prices.MIN_GAIN if self.windows is None else 0
-        return [Rule.for_each({"exp"}, self._propose, min_gain=min_gain, avoids=[ATTENTION_WINDOW, SHORTER_LENGTH])]
+        avoids, is_priced = [ATTENTION_WINDOW, SHORTER_LENGTH, SPLIT_LOOP], self.windows is None
+        switch = Rule.for_each({"exp"}, self._switch, min_gain=prices.MIN_GAIN * is_priced, avoids=avoids)
+        split = Rule.for_each(ir.LOOPS, self._split, min_gain=prices.MIN_GAIN_TO_SPLIT * is_priced, avoids=avoids)
+        return [split, switch] if target.waits_for_host else [switch]
 
     def _rewrite(self, jaxpr: ir.Jaxpr, context: Context) -> tuple[ir.Jaxpr, list[Note]]:
         # In newer releases of JAX a softmax is a call with a derivative rule, which must be kept if it may be needed.
@@ -54,29 +60,31 @@ class WindowAttention(Pass):
         fast, notes = super()._rewrite(flat, dataclasses.replace(context, differentiable=False))
         return jaxpr if fast is flat else ir.differentiated_as(jaxpr, ir.drop_dead_code(fast)), notes
 
-    def _propose(self, exp: ir.Eqn, site: Site) -> Proposal:
-        graph = site.graph
+    def _match(self, exp: ir.Eqn, graph: Graph, fixed: set[int]) -> Windowed | None:
         attention = match_attention(exp, graph)
-        if attention is None or not site.fixed.isdisjoint(attention.nodes):
+        if attention is None or not fixed.isdisjoint(attention.nodes):
             return None
-        operands = _restrict_operands(attention, site)
-        eqns = [*operands.partial_eqns(), *(graph.eqns[node] for node in attention.nodes)]
-        price = functools.partial(prices.windowing, operands, eqns, graph.order.escaping(attention.nodes))
+        windowed = Windowed(attention, _restrict_operands(attention, graph, fixed))
+        may_gain = prices.has_few_queries(exp.outvars[0], windowed.eqns) and _masks_vary(attention, graph)
+        return windowed if may_gain or self.windows is not None else None
+
+    def _switch(self, exp: ir.Eqn, site: Site) -> Proposal:
+        if (windowed := self._match(exp, site.graph, site.fixed)) is None:
+            return None
+        attention, operands, eqns = windowed.attention, windowed.operands, windowed.eqns
+        price = functools.partial(prices.windowing, operands, eqns, windowed.outputs)
         if self.windows is not None:
             windows = [window for window in self.windows if window < attention.length]
-        elif prices.has_few_queries(exp.outvars[0], eqns) and _masks_vary(attention, graph):
-            windows = prices.windows(attention.length, eqns, site.code_allowance(price(site.target).saving))
         else:
-            windows = []
+            windows = prices.windows(attention.length, eqns, site.code_allowance(price(site.target).saving))
         if not windows:
             return None
         if attention.obstacle:
             reason = f"reads all {attention.length} positions: {named(attention.obstacle)} needs the masked ones"
             return Refusal(reason) if site.pays(price(site.target)) else None
 
-        windowed = Windowed(attention, operands, windows)
         return Rewrite.replaying(
-            windowed.build,
+            functools.partial(windowed.switch, windows),
             windowed.inputs(),
             _describe(attention, operands, windows),
             replaces=attention.nodes,
@@ -86,10 +94,43 @@ class WindowAttention(Pass):
             growth=len(windows) * len(eqns),
         )
 
+    def _split(self, eqn: ir.Eqn, site: Site) -> Proposal:
+        loop = ir.Loop(eqn)
+        if "exp" not in ir.nodes_by_primitive(loop.body.jaxpr):
+            return None
+        body = site.graph.enter(ir.bodies(eqn)[-1])
+        exps = [exp for exp in body.eqns if exp.primitive.name == "exp" and not site.rule.leaves_alone(exp)]
+        matches = [self._match(exp, body, set(hoisting.done_once(body))) for exp in exps]
+        decoding = Decoding.of(loop, site.graph, body, [one for one in matches if one and not one.attention.obstacle])
+        if decoding is None:
+            return None
+        length = decoding.attentions[0].attention.length
+        work = prices.DecodingWork(
+            loop,
+            length,
+            [one.eqns for one in decoding.attentions],
+            decoding.to_masks,
+            [carry.old for carry in decoding.held_back],
+            decoding.follows_counters,
+        )
+        saving = prices.time_to_read(work, site.target) * loop.estimated_trips
+        split = prices.split(work, self.windows, site.code_allowance(saving) / ir.code_size(eqn), site.target)
+        if not split.windows:
+            return None
+        lengths = ", ".join(map(str, split.windows))
+        return Rewrite.replaying(
+            SplitLoop(decoding, split).build,
+            decoding.counted.inputs if decoding.counted else eqn.invars,
+            f"reads only {lengths} of {length} positions while the mask allows, in a loop for each, with no branch",
+            price=functools.partial(prices.splitting, work, split),
+            hazards=Hazard.DROPS_NAN | Hazard.INDEXES | Hazard.NO_DERIVATIVE,
+            growth=0 if site.share_of_program(saving) >= prices.LEAST_SHARE_TO_SPLIT else 2 * ir.code_size(eqn),
+        )
 
-def _restrict_operands(attention: Attention, site: Site) -> Restriction:
+
+def _restrict_operands(attention: Attention, graph: Graph, fixed: Container[int]) -> Restriction:
     """Cut the window out as early as possible: before any view, and before work that nothing else uses."""
-    graph, inside = site.graph, set(attention.nodes)
+    inside = set(attention.nodes)
     wanted = []
     for node, label in attention.labels.items():
         for atom, labels in zip(graph.eqns[node].invars, graph.axes[graph.eqns[node]].operands):
@@ -103,7 +144,7 @@ def _restrict_operands(attention: Attention, site: Site) -> Restriction:
             return False
         if name in families.VIEWS or name in families.CHEAP_ELEMENTWISE:
             return True
-        return is_private and node not in site.fixed and (name in families.ELEMENTWISE or name == "dot_general")
+        return is_private and node not in fixed and (name in families.ELEMENTWISE or name == "dot_general")
 
     return graph.restrict(wanted, [attention.length], readers=inside, may_repeat=may_repeat)
 

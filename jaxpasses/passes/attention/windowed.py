@@ -29,7 +29,6 @@ class Windowed:
 
     attention: Attention
     operands: Restriction
-    windows: Sequence[int]
 
     @property
     def _graph(self) -> Graph:
@@ -43,13 +42,23 @@ class Windowed:
     def _masks(self) -> list[tuple[Mask, View]]:
         return [(mask, self._graph.view(mask.operand, Step.SPREAD)) for mask in self.attention.hiding.masks]
 
+    @property
+    def mask_sources(self) -> list[ir.Var]:
+        return list(ir.variables(view.source for _, view in self._masks))
+
+    @property
+    def eqns(self) -> list[ir.Eqn]:
+        """The work that a window shortens."""
+        return [*self.operands.partial_eqns(), *(self._graph.eqns[node] for node in self.attention.nodes)]
+
     def inputs(self) -> list[ir.Var]:
-        read = [*self.operands.inputs(), *(view.source for _, view in self._masks)]
+        read = [*self.operands.inputs(), *self.mask_sources]
         read += [addend.operand for addend in self.attention.hiding.addends]
         return ir.free_variables([self._graph.eqns[node] for node in self.attention.nodes], read)
 
     @ATTENTION_WINDOW.scope()
-    def build(self, values: ir.Values) -> list[Any]:
+    def switch(self, windows: Sequence[int], values: ir.Values) -> list[Any]:
+        """The outputs, from the shortest window that is enough."""
         length = self.attention.length
         first, span = self._visible_span(values)
 
@@ -66,9 +75,19 @@ class Windowed:
 
         if self.attention.hiding.addends:
             span = jnp.where(exactness.stays_hidden(self.attention.hiding, values), span, length)
-        index = sum((span > size).astype(jnp.int32) for size in self.windows)
-        exact, results = lax.switch(index, [*(functools.partial(windowed, size) for size in self.windows), too_long])
+        index = sum((span > size).astype(jnp.int32) for size in windows)
+        exact, results = lax.switch(index, [*(functools.partial(windowed, size) for size in windows), too_long])
         return lax.cond(exact, lambda: results, whole)
+
+    def on_first_positions(self, values: ir.Values, size: int) -> tuple[Any, list[Any]]:
+        """For masks that show no others. Gives whether the hidden ones would have weighed zero, and the outputs."""
+        inner, hiding = self._attend(values, Window(0, size)), self.attention.hiding
+        is_exact = self._is_exact(inner) & (exactness.stays_hidden(hiding, values) if hiding.addends else True)
+        return is_exact, inner.read_all(self.outputs)
+
+    def visible_end(self, values: ir.Values) -> Any:
+        first, span = self._visible_span(values)
+        return first + span
 
     def _is_exact(self, values: ir.Values) -> Any:
         eqns = (self._graph.eqns[node] for node in self.attention.labels)

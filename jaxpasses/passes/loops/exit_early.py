@@ -18,11 +18,11 @@ from jax import lax
 
 from jaxpasses import ir
 from jaxpasses.analysis import effects, families
+from jaxpasses.analysis.freezing import Freeze, find_freezes
 from jaxpasses.analysis.graph import Graph
-from jaxpasses.analysis.marks import EXITS_EARLY, LIVE_LANES
-from jaxpasses.passes.loops.counted import Counted, State
-from jaxpasses.passes.loops.freezing import Freeze, find_freezes
+from jaxpasses.analysis.marks import EXITS_EARLY, LIVE_LANES, SPLIT_LOOP
 from jaxpasses.rewriting import Hazard, Pass, Proposal, Refusal, Rewrite, Rule, Site
+from jaxpasses.rewriting.counted import Counted, State
 from jaxpasses.rewriting.wording import plural
 from jaxpasses.targets import Gain, Target, loops
 
@@ -42,7 +42,8 @@ class ExitEarly(Pass):
             self._require_at_least(1, "every", whole=True)
 
     def _rules(self, target: Target) -> Sequence[Rule]:
-        return [Rule.for_each(ir.LOOPS, self._propose, min_gain=loops.MIN_GAIN if self.every is None else 0)]
+        min_gain = loops.MIN_GAIN if self.every is None else 0
+        return [Rule.for_each(ir.LOOPS, self._propose, min_gain=min_gain, avoids=[SPLIT_LOOP])]
 
     def _propose(self, eqn: ir.Eqn, site: Site) -> Proposal:
         graph, loop = site.graph, ir.Loop(eqn)
@@ -135,10 +136,7 @@ def _until_last_needed(counted: Counted, freeze: Freeze, values: ir.Values) -> l
     start, length = counted.begin(values), counted.length(values)
 
     def is_idle(trip: Any) -> Any:
-        carry = list(start.carry)
-        for number, step in counted.steps.items():
-            carry[number] += trip.astype(carry[number].dtype) * jnp.asarray(step).astype(carry[number].dtype)
-        return _holds(counted, freeze, values, carry, counted.slices(values, trip))
+        return _holds(counted, freeze, values, counted.counted_on(start, trip).carry, counted.slices(values, trip))
 
     trips = lax.iota(jnp.int32, length)
     # One idle trip is made, since it gives the rows and the results that all later ones would.

@@ -93,9 +93,20 @@ class Counted:
         return self.loop.length - 1 - trip if self.loop.eqn.params["reverse"] else trip
 
     def step(self, values: ir.Values, state: State) -> State:
-        results = ir.evaluate(
-            self.loop.body, [*self.constants(values), *state.carry, *self.slices(values, state.trips)]
-        )
+        return self.after(state, ir.evaluate(self.loop.body, self.inputs_of_trip(values, state)))
+
+    def inputs_of_trip(self, values: ir.Values, state: State) -> list[Any]:
+        return [*self.constants(values), *state.carry, *self.slices(values, state.trips)]
+
+    def counted_on(self, state: State, trips: Any) -> State:
+        """The state after so many more trips, if they changed nothing but the counters."""
+        carry = list(state.carry)
+        for number, step in self.steps.items():
+            carry[number] += trips.astype(carry[number].dtype) * jnp.asarray(step).astype(carry[number].dtype)
+        return State(state.trips + trips.astype(state.trips.dtype), carry, state.stacks)
+
+    def after(self, state: State, results: Sequence[Any]) -> State:
+        """The state after a trip whose body gave these results."""
         carry, rows = results[: len(state.carry)], results[len(state.carry) :]
         stacks = [_with_row(stack, row, self._place(state.trips)) for stack, row in zip(state.stacks, rows)]
         return State(state.trips + 1, list(map(_strong, carry)), stacks)
@@ -115,10 +126,8 @@ class Counted:
 
     def finish(self, values: ir.Values, state: State, period: int) -> list[Any]:
         """The loop's results, if the trips that are left would only count, and repeat the last `period` rows."""
-        carry, length = list(state.carry), self.length(values)
-        for number, step in self.steps.items():
-            dtype = carry[number].dtype
-            carry[number] += (length - state.trips).astype(dtype) * jnp.asarray(step).astype(dtype)
+        length = self.length(values)
+        carry = self.counted_on(state, length - state.trips).carry
 
         def repeat(trip: Any, stacks: list[Any]) -> list[Any]:
             rows = [_row(stack, self._place(trip - period), 0) for stack in stacks]

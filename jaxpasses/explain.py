@@ -17,6 +17,7 @@ from jaxpasses.optimize import unbind
 from jaxpasses.pipeline import Pipeline, Watcher, name_of
 from jaxpasses.report import Report, Step
 from jaxpasses.report.compiling import Compiler
+from jaxpasses.report.forgone import forgone
 
 
 def explain(
@@ -57,6 +58,8 @@ def explain(
         before = ir.absorb_deferred_calls(jaxpr, lambda _: True)
         rewritten = _rewrite(padded or jaxpr, pipeline, context, lambda *step: steps.append(Step(*step)))
         after = rewritten or padded or before
+        if target != "cpu":
+            context.remarks += forgone(padded or jaxpr, pipeline, context)
         report = Report(
             remarks + without_repeats(context.remarks),
             before,

@@ -23,6 +23,7 @@ class Mark(str):
 ALL_LANES = Mark("all_lanes")
 FLAGGED_LANES = Mark("flagged_lanes")
 ATTENTION_WINDOW = Mark("attention_window")
+# Its selects hold a trip back only on odd data, so they are never worth a branch.
 SPLIT_LOOP = Mark("split_loop")
 DERIVED_CACHE = Mark("derived_cache")
 SHORTER_LENGTH = Mark("shorter_length")
@@ -37,10 +38,8 @@ KV_CACHE = Mark("kv_cache")
 PADDING = Mark("padding")
 # Likewise, most ids are in range.
 IN_RANGE = Mark("in_range")
-# And only odd data makes a trip fail.
-IF_EXACT = Mark("if_exact")
 
 
 def is_usually_on(eqn: ir.Eqn) -> bool:
     """Whether an equation makes or applies a mask of ours that hides little."""
-    return PADDING.is_on(eqn) or IN_RANGE.is_on(eqn) or IF_EXACT.is_on(eqn)
+    return PADDING.is_on(eqn) or IN_RANGE.is_on(eqn)

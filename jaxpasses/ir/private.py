@@ -12,12 +12,14 @@ import functools
 import traceback
 from typing import Any
 
+import jax
 from jax._src.checkify import error_checks as checkify_rules
 from jax._src.interpreters.pxla import batched_device_put
 from jax._src.lax import convolution
 from jax._src.numpy import hijax, lax_numpy
 from jax._src.state.discharge import register_discharge_rule
 from jax.experimental.key_reuse._core import key_reuse_signatures
+from jaxlib import xla_client
 
 __all__ = ["PALLAS_COSTS", "argument_options", "checkify_rules", "key_reuse_signatures", "register_discharge_rule"]
 
@@ -50,6 +52,12 @@ def numpy_internals() -> tuple[Any, tuple[Any, str], tuple[Any, str]]:
     """
     search = "searchsorted_via_expand" if hasattr(hijax, "searchsorted_via_expand") else "searchsorted"
     return lax_numpy, (hijax, search), (convolution, "conv_general_dilated")
+
+
+def costs_without_a_device(compiled: Any) -> dict[str, float]:
+    """XLA's counts for a program that was compiled for an absent GPU, of which `cost_analysis` gives None."""
+    (module,) = compiled.runtime_executable().hlo_modules()
+    return dict(xla_client._xla.hlo_module_cost_analysis(jax.devices("cpu")[0].client, module))
 
 
 def is_lowering_a_loop() -> bool:

@@ -131,9 +131,8 @@ class Driver:
     def _refusal(self, rewrite: Rewrite, gain: Gain | None, site: Site) -> Refusal | None:
         """Why not to apply a rewrite. The reason is empty if it is too small a matter for a remark."""
         if rewrite.price and gain and not gain.pays(site.rule.min_gain):
-            # Whether it is worth a remark should not depend on the platform.
-            on_cpu = rewrite.price(targets.for_platform("cpu"))
-            return Refusal(gain.shortfall() if on_cpu.is_notable else "", at=rewrite.at)
+            is_notable = gain.is_notable or rewrite.price(targets.for_platform("cpu")).is_notable
+            return Refusal(gain.shortfall() if is_notable else "", at=rewrite.at)
         if reason := guards.objection(rewrite.hazards, _at(rewrite), self.context):
             return Refusal(reason, at=rewrite.at)
         if gain and not site.pays(gain):

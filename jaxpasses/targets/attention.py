@@ -26,7 +26,7 @@ LEAST_SHARE_TO_SPLIT = 0.2
 # A cache's length is divided by these, and by as many of them as there is room for.
 _DIVISORS = 4, 2, 16, 64
 # To test an attention's largest scores, to hold a trip's carries back, and to test the masks.
-_KERNELS_OF_AN_ATTENTION, _KERNELS_OF_A_TRIP, _KERNELS_OF_A_TEST = 2, 1, 3
+_KERNELS_OF_AN_ATTENTION, _KERNELS_OF_A_TRIP, _KERNELS_OF_A_TEST = 1, 1, 4
 _FEWEST_BLOCKS = 8
 
 

@@ -13,7 +13,9 @@ from jaxpasses.analysis.graph import Graph
 from jaxpasses.targets.gain import Gain
 from jaxpasses.targets.target import Target
 
-MIN_GAIN = 3.0
+_MIN_GAIN = 3.0
+# An accelerator's rates are its peaks, so there a saving is already on the low side.
+_MIN_GAIN_AT_PEAK_RATES = 1.2
 # Products are slow on shorter blocks. A length is cut into at least so many, and usually at most so many.
 _SHORTEST_BLOCK, _LONG_BLOCK = 48, 128
 _LEAST_BLOCKS, _USUAL_BLOCKS = 4, 32
@@ -28,14 +30,24 @@ _TO_SCAN = 4
 _WORTH_A_WIDTH = 0.94
 # To list a block's keys, and to wake the threads of its products.
 _KERNELS_OF_A_BLOCK = 100
+# To cut out a group's queries, keys and values and to test its scores, and to find the blocks that have failed.
+_KERNELS_OF_A_GROUP, _KERNELS_TO_FALL_BACK = 4, 6
+# More groups need less memory. They may spend this share of the time that is saved.
+_MOST_GROUPS, _SHARE_FOR_GROUPS = 8, 0.5
 
 
 class Blocks(NamedTuple):
-    """The queries and the keys in a block, and the numbers of blocks of keys that have code of their own."""
+    """The queries and the keys in a block, and the numbers of blocks of keys that have code of their own.
+
+    Attributes:
+        groups: In the place of `widths`, runs of blocks of queries that are each computed at once. A group has a row
+            for each block, with the numbers of its blocks of keys.
+    """
 
     queries: int
     keys: int
     widths: Sequence[int]
+    groups: Sequence[np.ndarray] = ()
 
 
 class TiledWork(NamedTuple):
@@ -49,6 +61,10 @@ class TiledWork(NamedTuple):
     scores: ir.Var
     pairs: int
     keeps_original: bool
+
+
+def min_gain(target: Target) -> float:
+    return _MIN_GAIN if target.platform == "cpu" else _MIN_GAIN_AT_PEAK_RATES
 
 
 def has_many_scores(scores: ir.Var) -> bool:
@@ -90,6 +106,35 @@ def widths(most_seen: np.ndarray, is_fixed: bool, most_widths: float) -> list[in
     return sorted(chosen)
 
 
+def groups(work: TiledWork, seen: np.ndarray, most_groups: float, target: Target) -> list[np.ndarray]:
+    """For a fixed mask, where a loop over the blocks would wait for the host on each trip."""
+
+    def cut_into(count: int) -> list[np.ndarray]:
+        runs = np.array_split(seen, count)
+        return [np.argsort(~run, axis=1, kind="stable")[:, : max(run.sum(1).max(), 1)] for run in runs]
+
+    counts = [count for count in (1, 2, 4, _MOST_GROUPS) if count <= min(max(most_groups, 1), len(seen))]
+    options = list(map(cut_into, counts))
+    gains = [_in_groups(work, option, seen, target) for option in options]
+    starting = _starting_a_group(work, target)
+    cheap = [one for one, gain in zip(options, gains) if len(one) * starting <= _SHARE_FOR_GROUPS * gain.saving]
+    return cheap[-1] if cheap else options[0]
+
+
+def _in_groups(work: TiledWork, groups: Sequence[np.ndarray], seen: np.ndarray, target: Target) -> Gain:
+    timing, starts = (one.timing(work.graph.jaxpr) for one in (target, target.starts_only))
+    steps, share = [eqn for stage in work.stages for eqn in stage], sum(group.size for group in groups) / seen.size
+    tiled = _SLOWDOWN_OF_TILES * share * (timing.total(steps) - starts.total(steps))
+    falling_back = len(work.stages) * (target.branch + _KERNELS_TO_FALL_BACK * target.kernel)
+    cost = len(groups) * _starting_a_group(work, target) + falling_back + target.storing(work.outputs)
+    return Gain(max(timing.total(work.replaced) - tiled, target.element), cost + timing.to_store(work.taken))
+
+
+def _starting_a_group(work: TiledWork, target: Target) -> float:
+    starts = target.starts_only.timing(work.graph.jaxpr)
+    return sum(starts.total(stage) + _KERNELS_OF_A_GROUP * target.kernel for stage in work.stages)
+
+
 def _rounded_up(needed: np.ndarray, widths: Sequence[int], blocks: int) -> np.ndarray:
     options = np.array([*sorted(widths), blocks])
     return np.where(needed == 0, blocks, options[np.searchsorted(options, needed)])
@@ -97,6 +142,8 @@ def _rounded_up(needed: np.ndarray, widths: Sequence[int], blocks: int) -> np.nd
 
 def blocking(work: TiledWork, blocks: Blocks, most_seen: np.ndarray, is_fixed: bool, target: Target) -> Gain:
     """At worst a mask shows all that it may."""
+    if blocks.groups:
+        return _in_groups(work, blocks.groups, most_seen, target)
     timing, (rows, columns) = target.timing(work.graph.jaxpr), most_seen.shape
     whole, steps = timing.total(work.replaced), [eqn for stage in work.stages for eqn in stage]
     tiled = _SLOWDOWN_OF_TILES * timing.total(steps)

@@ -27,8 +27,8 @@ class Gain:
         return self.saving > self.cost
 
     def shortfall(self) -> str:
-        saving, cost = format_seconds(self.saving), format_seconds(self.cost)
-        return f"too cheap: the rewrite would skip about {saving} and itself cost {cost}"
+        saving = f"about {format_seconds(self.saving)}" if self.saving >= 1e-9 else "next to nothing"
+        return f"too cheap: the rewrite would skip {saving} and itself cost {format_seconds(self.cost)}"
 
 
 def format_seconds(seconds: float) -> str:

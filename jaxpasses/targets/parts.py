@@ -20,6 +20,8 @@ LARGEST_SHARE = 0.8
 # An equation is compiled once for each of its parts.
 MOST_PIECES = 4
 
+# With these, a GPU's program has no more kernels for taking a part.
+_FUSING_ON_A_GPU = families.FUSIBLE | families.REDUCTIONS | {"dot_general"}
 # A product repacks its large operand, however few rows the other has.
 _REREADS = 2
 # `top_k` keeps a heap, which pays for at most this share of the keys.
@@ -57,6 +59,8 @@ def taking(var: ir.Var, part: Part, readers: Sequence[ir.Eqn], target: Target) -
     block = ir.count(ir.shape(var)[last:]) / (span.outer * span.count) * (span.size if span.step == 1 else 1)
     jumping = kernels.jumping(ir.size(var) * part.share / block, target)
     if not part.rows and all(eqn.primitive.name in families.FUSIBLE for eqn in readers):
+        return jumping
+    if target.platform == "gpu" and all(eqn.primitive.name in _FUSING_ON_A_GPU for eqn in readers):
         return jumping
     return target.kernel + jumping + part.share * target.storing([var])
 

@@ -7,6 +7,8 @@ import re
 import jax
 from jax.experimental import topologies
 
+from jaxpasses.ir.private import costs_without_a_device
+
 # The SXM model, from NVIDIA's data sheet and the limits of compute capability 9.0.
 _DESCRIPTION = """
     platform_name: "CUDA"
@@ -50,5 +52,5 @@ def _on_device(leaf):
 def compile_program(jitted, *args):
     # Autotuning would time kernels on the device.
     compiled = jitted.lower(*jax.tree.map(_on_device, args)).compile({"xla_gpu_autotune_level": "0"})
-    costs, memory = compiled.cost_analysis() or {}, compiled.memory_analysis()
+    costs, memory = costs_without_a_device(compiled), compiled.memory_analysis()
     return Program(compiled.as_text(), costs.get("flops", 0), costs.get("bytes accessed", 0), memory.temp_size_in_bytes)

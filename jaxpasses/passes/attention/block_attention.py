@@ -46,7 +46,7 @@ class BlockAttention(Pass):
             self._require_at_least(1, "block", whole=True)
 
     def _rules(self, target: Target) -> Sequence[Rule]:
-        min_gain = prices.MIN_GAIN if self.block is None else 0
+        min_gain = prices.min_gain(target) if self.block is None else 0
         return [Rule({"exp"}, self._propose_all, min_gain, avoids=[ATTENTION_WINDOW])]
 
     def _propose_all(self, site: Site) -> Iterator[Proposal]:
@@ -75,8 +75,11 @@ class BlockAttention(Pass):
         work = _work_of(tiling, keeps_original=may_lose and len(tiling.stages) == 1 and self.block is None)
         size = sum(map(len, work.stages))
         allowance = site.code_allowance(site.timing.total(work.replaced) / 2) if self.block is None else math.inf
-        blocks = Blocks(*sizes, prices.widths(most_seen, is_fixed, allowance / size))
-        if not blocks.widths:
+        if is_fixed and site.target.waits_for_host:
+            blocks = Blocks(*sizes, (), prices.groups(work, most_seen, allowance / size, site.target))
+        else:
+            blocks = Blocks(*sizes, prices.widths(most_seen, is_fixed, allowance / size))
+        if not blocks.widths and not blocks.groups:
             return None
         first, *others = _stages(tiling, sight, blocks, work.keeps_original)
         return dataclasses.replace(
@@ -84,7 +87,7 @@ class BlockAttention(Pass):
             remark=_describe(blocks, most_seen, is_fixed),
             price=functools.partial(prices.blocking, work, blocks, most_seen, is_fixed),
             companions=others,
-            growth=len(blocks.widths) * size,
+            growth=len(blocks.widths or blocks.groups) * size,
         )
 
 

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jaxpasses import ir
 from jaxpasses.analysis.marks import ATTENTION_WINDOW
-from jaxpasses.analysis.parts import Window, list_flagged, reading_order, zeros_for_sums
+from jaxpasses.analysis.parts import Window, list_flagged, only_flagged, reading_order, zeros_for_sums
 from jaxpasses.passes.attention import exactness
 from jaxpasses.passes.attention.tiles import Axes, Stage, Tile, Tiling
 from jaxpasses.targets.blocks import Blocks, most_blocks_to_gain
@@ -29,6 +30,8 @@ class _Place(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Blocked:
     """Each width has one loop, over the blocks of queries that see at most so many blocks of keys.
+
+    A group needs no loop: its blocks are computed at once.
 
     A block whose weights were not surely zero elsewhere runs again in the last loop, which has all keys.
     """
@@ -47,6 +50,11 @@ class Blocked:
         for width in self.blocks.widths:
             sums, is_done = self._loop((narrower < counts) & (counts <= width), width, seen, values, (sums, is_done))
             narrower = width
+        first = 0
+        for keys in self.blocks.groups:
+            rows = Window(first, len(keys))
+            sums, is_exact = self._group(rows, keys, rows.take(seen, 0, len(seen)), values, sums)
+            is_done, first = rows.put(is_done, 0, is_exact | rows.take(is_done, 0, len(seen))), first + len(keys)
         sums, _ = self._loop(~is_done, None, seen, values, (sums, is_done))
         restored = (lax.transpose(x, np.argsort(reading_order(var, graph))) for x, var in zip(sums, outputs))
         return [x.astype(ir.dtype(var)) for x, var in zip(restored, outputs)]
@@ -63,10 +71,13 @@ class Blocked:
         return lax.cond(seen.sum() <= most_blocks_to_gain(seen.size), lambda: self.run(seen, values), whole)
 
     def _loop(self, chosen: Any, width: int | None, seen: Any, values: ir.Values, start: Any) -> Any:
-        listed, size = list_flagged(chosen, len(chosen)), self.blocks.queries
+        size = self.blocks.queries
+        # After groups this loop seldom makes a trip, so the blocks are not listed beforehand.
+        listed = None if self.blocks.groups else list_flagged(chosen, len(chosen))
 
         def one_block(i: Any, state: Any) -> Any:
-            (sums, is_done), block = state, listed[i]
+            sums, is_done = state
+            block = jnp.argmin(is_done).astype(jnp.int32) if listed is None else listed[i]
             # Hidden blocks fill the width, and weigh nothing.
             keys = None if width is None else jnp.argsort(~seen[block], stable=True)[:width].astype(jnp.int32)
             place = _Place(Window(block * size, size), keys)
@@ -76,6 +87,22 @@ class Blocked:
             return sums, is_done.at[block].set(is_exact)
 
         return lax.fori_loop(jnp.int32(0), chosen.sum(dtype=jnp.int32), one_block, start)
+
+    def _group(self, rows: Window, keys: np.ndarray, seen: Any, values: ir.Values, sums: Any) -> tuple[Any, Any]:
+        """The new sums, and for each block whether its keys were enough."""
+        size, numbers = self.blocks.queries, keys.astype(np.int32)
+
+        def one_block(block: Any, keys: Any) -> tuple[list[Any], Any]:
+            tiles = self._compute(_Place(Window(block * size, size), keys), values)
+            return [tiles[tile] for tile in self.stage.outputs], self._is_exact(tiles)
+
+        tiles, is_exact = jax.vmap(one_block)(np.arange(len(keys), dtype=np.int32) + rows.start, numbers)
+        # The keys were chosen by a sample of the mask.
+        is_left_out = np.ones(seen.shape, bool)
+        np.put_along_axis(is_left_out, keys, False, axis=1)
+        is_exact &= ~(seen & is_left_out).any(1)
+        place = _Place(Window(rows.start * size, rows.size * size), numbers)
+        return [self._add_all(*one, place, is_exact) for one in zip(sums, self.stage.outputs, tiles)], is_exact
 
     def _compute(self, place: _Place, values: ir.Values) -> dict[Tile, Any]:
         tiling, graph = self.tiling, self.tiling.graph
@@ -145,9 +172,28 @@ class Blocked:
             return place.queries.put(total, queries, rows)
         return self._spread(total, keys, jnp.where(is_exact, tile, jnp.zeros_like(tile)), place)
 
+    def _add_all(self, total: Any, output: Tile, tiles: Any, place: _Place, is_exact: Any) -> Any:
+        """The same for a group. `tiles`, `place.keys` and `is_exact` have its blocks as their first axis."""
+        order = reading_order(output[0], self.tiling.graph)
+        queries, keys = (None if axis is None else order.index(axis) for axis in output[1])
+        tiles = ir.with_weak_type(lax.transpose(tiles, [0, *(axis + 1 for axis in order)]).astype(total.dtype), False)
+        if queries is None:
+            tiles = only_flagged(tiles, 0, is_exact)
+            joined = tiles.sum(0) if keys is None else _joined(tiles, keys)
+            return self._spread(total, keys, joined, place._replace(keys=place.keys.ravel()))
+        if keys is not None:
+            zeros = jnp.zeros_like(lax.slice_in_dim(total, 0, self.blocks.queries, axis=queries))
+            tiles = jax.vmap(lambda x, own: self._spread(zeros, keys, x, place._replace(keys=own)))(tiles, place.keys)
+        return place.queries.put(total, queries, _joined(tiles, queries))
+
     def _spread(self, total: Any, axis: int | None, tile: Any, place: _Place) -> Any:
         if axis is None or place.keys is None:
             return total + tile
         blocks = self._in_blocks(total, axis).at[(slice(None),) * axis + (place.keys,)]
         added = blocks.add(self._in_blocks(tile, axis), mode="promise_in_bounds", wrap_negative_indices=False)
         return added.reshape(total.shape)
+
+
+def _joined(stacked: Any, axis: int) -> Any:
+    """Concatenate along `axis` the values that are stacked."""
+    return lax.collapse(jnp.moveaxis(stacked, 0, axis), axis, axis + 2)

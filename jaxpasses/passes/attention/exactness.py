@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -23,10 +24,12 @@ def stands_out(hiding: Hiding, peak: Any) -> Any:
 
 def hides_exactly(hiding: Hiding, peak: Any, divisors: Iterable[Any]) -> Any:
     """Whether the positions that were left out would have weighed exactly zero, and not 0 / 0."""
-    exact = _all(stands_out(hiding, peak))
+    # Flags of one shape share one reduction, which on a GPU is a kernel.
+    by_shape = {jnp.shape(peak): stands_out(hiding, peak)}
     for divisor in map(jnp.asarray, divisors):
-        exact = lax.bitwise_and(exact, _all(lax.gt(lax.abs(divisor), np.zeros((), divisor.dtype))))
-    return exact
+        flags = lax.gt(lax.abs(divisor), np.zeros((), divisor.dtype))
+        by_shape[flags.shape] = flags & by_shape[flags.shape] if flags.shape in by_shape else flags
+    return functools.reduce(jnp.logical_and, map(_all, by_shape.values()))
 
 
 def stays_hidden(hiding: Hiding, values: ir.Values) -> Any:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxpasses import ir
-from jaxpasses.analysis.marks import FALLBACK, IF_EXACT, SPLIT_LOOP
+from jaxpasses.analysis.marks import FALLBACK, SPLIT_LOOP
 from jaxpasses.passes.attention.decoding import Decoding
 from jaxpasses.rewriting.counted import Counted, State
 from jaxpasses.targets.attention import Split
@@ -98,7 +98,6 @@ class SplitLoop:
             elif node not in replaced:
                 values.replay([eqn])
         results = values.read_all(loop.body.outvars)
-        with IF_EXACT.scope():
-            for carry in self.decoding.held_back:
-                results[carry.number] = lax.select(is_exact, results[carry.number], values[carry.old])
+        for carry in self.decoding.held_back:
+            results[carry.number] = lax.select(is_exact, results[carry.number], values[carry.old])
         return is_exact, results

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 
 from jaxpasses import ir
 from jaxpasses.analysis.choices import choices_by_predicate
-from jaxpasses.analysis.marks import ATTENTION_WINDOW
+from jaxpasses.analysis.marks import ATTENTION_WINDOW, SPLIT_LOOP
 from jaxpasses.analysis.regions import Plan, Region, plan_regions
 from jaxpasses.rewriting import Pass, Refusal, Rewrite, Rule, Site, branching
 from jaxpasses.rewriting.wording import named, plural
@@ -37,7 +37,7 @@ class FunctionalizeConds(Pass):
         self._require_at_least(0, "min_gain")
 
     def _rules(self, target: Target) -> Sequence[Rule]:
-        return [Rule({"select_n", "mul"}, _propose, self.min_gain, nests=True, avoids=[ATTENTION_WINDOW])]
+        return [Rule({"select_n", "mul"}, _propose, self.min_gain, nests=True, avoids=[ATTENTION_WINDOW, SPLIT_LOOP])]
 
 
 def _propose(site: Site) -> Iterator[Rewrite | Refusal]:

@@ -17,7 +17,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from jaxpasses import ir
 from jaxpasses.analysis import families, masks
 from jaxpasses.analysis.graph import Graph
-from jaxpasses.analysis.marks import ALL_LANES, ATTENTION_WINDOW, FLAGGED_LANES, FLAGGED_ROWS, is_usually_on
+from jaxpasses.analysis.marks import ALL_LANES, ATTENTION_WINDOW, FLAGGED_LANES, FLAGGED_ROWS, SPLIT_LOOP, is_usually_on
 from jaxpasses.analysis.masks import Mask
 from jaxpasses.analysis.vanishing import PRODUCTS
 from jaxpasses.passes.zeros import placing
@@ -48,7 +48,11 @@ class SkipZeros(Pass):
             self._require_at_least(1, "chunk", whole=True)
 
     def _rules(self, target: Target) -> Sequence[Rule]:
-        return [Rule({"dot_general", "gather", "mul", "select_n"}, self._propose, self.min_gain, avoids=_MARKS)]
+        return [
+            Rule(
+                {"dot_general", "gather", "mul", "select_n"}, self._propose, self.min_gain, avoids=[*_MARKS, SPLIT_LOOP]
+            )
+        ]
 
     def _propose(self, site: Site) -> Iterator[Proposal]:
         graph = site.graph

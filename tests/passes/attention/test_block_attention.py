@@ -108,3 +108,32 @@ def test_the_pass_alone_keeps_derivatives():
     after = rewritten(EAGER, fun, X)
     got = jax.jit(jax.grad(lambda x: jnp.sin(ir.evaluate(after, [x])[0]).sum()))(X)
     np.testing.assert_allclose(got, jax.grad(lambda x: jnp.sin(fun(x)).sum())(X), atol=1e-4)
+
+
+ON_GPU = {"platform": "gpu", **LATE}
+
+
+@pytest.mark.parametrize("mask, hiding", [("causal", "select"), ("band", "bias"), ("strictly_before", "select")])
+def test_on_a_gpu_a_fixed_mask_needs_a_loop_only_to_fall_back(mask, hiding):
+    def forward(x, w):
+        return attend(x, w, MASKS[mask](valid(1), 1), hiding, dropout=True) @ w
+
+    after = rewritten(EAGER, forward, X, W, **ON_GPU)
+    assert (count(after, "while"), count(after, "cond")) == (1, 0) and not has_all_scores(after)
+    assert_agree(EAGER, with_gradient(forward), (X, W), **ON_GPU)
+
+
+@pytest.mark.parametrize("groups", [1, 2, 3])
+def test_groups_give_whole_weights_and_survive_low_scores_and_a_wrong_sample(groups, monkeypatch):
+    def cut(work, seen, *_):
+        return [np.argsort(~run, axis=1, kind="stable")[:, :2] for run in np.array_split(seen, groups)]
+
+    def fun(bias, x):
+        weights = jax.nn.softmax(jnp.where(np.tri(LENGTH, dtype=bool), x @ x.mT + bias, -1e9))
+        return weights @ x, weights
+
+    monkeypatch.setattr("jaxpasses.targets.blocks.groups", cut)
+    bias = normal(2, LENGTH, LENGTH)
+    low = np.where(np.arange(LENGTH)[:, None] == 1, np.float32(-1e10), bias)
+    assert not has_all_scores(rewritten(EAGER, with_gradient(fun), bias, X, **ON_GPU))
+    assert_agree(EAGER, with_gradient(fun), (bias, X), (low, X), **ON_GPU)

@@ -15,6 +15,8 @@ MOST_PIECES = 256
 _PASSES_OF_A_SELECT, _PASSES_OF_A_FUSED_SELECT = 6, 0.25
 # In cheap elementwise operations: to read an old element back, select it and write it.
 _TO_NARROW = 40
+# A little less than one, so that a tiny buffer is left alone.
+_REPLACED_KERNEL = 0.9
 # A write is narrow if the buffer is this many times as large: for a select, and for a scan's stacked input.
 _NARROW_IN_SELECT, _NARROW_IN_STACK = 2, 4
 # Pieces that are copied even so are carried only to save this share of a trip.
@@ -33,7 +35,8 @@ def narrowing(buffer: ir.Var, writes: Sequence[ir.Eqn], body: ir.Jaxpr, target: 
     passes = _PASSES_OF_A_FUSED_SELECT if fusion.fusion_of(body.jaxpr).shrinks_unstored(buffer) else _PASSES_OF_A_SELECT
     saving = target.traffic([buffer]) * passes
     # On a GPU the kernel that reads the old values takes the place of the one that selects the buffer.
-    kernels_added = len(writes) - (target.platform != "cpu" and passes == _PASSES_OF_A_SELECT)
+    is_replaced = target.platform != "cpu" and passes == _PASSES_OF_A_SELECT
+    kernels_added = len(writes) - is_replaced * _REPLACED_KERNEL
     indexing = kernels_added * target.kernel + _TO_NARROW * target.element * written
     in_proportion = saving * _NARROW_IN_SELECT * written / max(ir.size(buffer), 1)
     return Gain(saving, max(indexing, in_proportion))

@@ -61,7 +61,8 @@ def taking(var: ir.Var, part: Part, readers: Sequence[ir.Eqn], target: Target) -
     if not part.rows and all(eqn.primitive.name in families.FUSIBLE for eqn in readers):
         return jumping
     if target.platform == "gpu" and all(eqn.primitive.name in _FUSING_ON_A_GPU for eqn in readers):
-        return jumping
+        # Its threads share the lines of memory that they read.
+        return min(jumping, target.traffic([var]))
     return target.kernel + jumping + part.share * target.storing([var])
 
 

@@ -11,7 +11,7 @@ import programs
 from helpers import assert_close
 from hypothesis import strategies as st
 
-from jaxpasses import explain, optimize, passes
+from jaxpasses import explain, optimize, passes, targets
 from jaxpasses.dynamic import ERASE_SHAPES
 from jaxpasses.pipeline import Pipeline, name_of
 from jaxpasses.shapes.programs import Plan
@@ -65,6 +65,8 @@ class Case:
     # Whether the cost model is told to take every chance, without which few tiny programs would change.
     is_forced: bool = True
     cache_order: str | None = None
+    # The platform whose costs decide, and whose forms of code are made. The program runs on a CPU in any case.
+    platform: str = "cpu"
     # The trips between two tests of `ExitEarly`. Other passes' chunks, blocks and lengths grow with it.
     every: int = 1
     # The primitives that `OutlineSubgraphs` leaves out, or None to leave out that pass.
@@ -104,6 +106,7 @@ def _cases(program, **fixed):
         "payload": st.sampled_from(programs.PAYLOAD_DTYPES + programs.WIDE_DTYPES),
         "strict": st.sampled_from([False] * 5 + [True]),
         "refused": refusals if "has_effects" in fixed else st.one_of(*[st.none()] * 5, refusals),
+        "platform": st.sampled_from(["cpu"] * 3 + ["gpu"]),
         "setting": st.just("default") | st.sampled_from(list(SETTINGS)),
         "entry": st.just("call") | st.sampled_from(list(ENTRY_POINTS)),
     }
@@ -191,7 +194,9 @@ def check(case):
     is_wide = case.payload in programs.WIDE_DTYPES or case.setting == "x64"
     if case.payload == "key" and case.setting == "debug_key_reuse":  # The programs do reuse keys.
         case = dataclasses.replace(case, setting="default")
-    with _x64_in_all_threads(is_wide), changes() as changed:
+    target = targets.for_platform(case.platform if case.is_forced else "cpu")
+    costs = mock.patch.dict(targets.target._TARGETS, cpu=target)
+    with _x64_in_all_threads(is_wide), costs, changes() as changed:
         calls = programs.inputs(case.payload, "float64" if case.payload in programs.WIDE_DTYPES else "float32")
         decorate = functools.partial(optimize, passes=case.passes, strict=case.strict, verify=True)
         (_check_effects if case.has_effects else _check_values)(case, decorate, calls)

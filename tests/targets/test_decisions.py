@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
-from jaxpasses import explain
+from jaxpasses import explain, targets
 
 
 def floats(*shape, dtype=jnp.float32):
@@ -203,7 +203,7 @@ DECISIONS = {
     "end_of_a_sort": (smallest(256, 50_000), *["ComputeParts"] * 3),
     "chained_conds": (chained_conds(16), *["MergeConds"] * 3),
     "tiny_write": (selected_write(4, 8), "", "", ""),
-    "small_write": (selected_write(32, 4096), "NarrowSelects", "", "NarrowSelects"),
+    "small_write": (selected_write(32, 4096), *["NarrowSelects"] * 3),
     "large_write": (selected_write(1024, 4096), *["NarrowSelects"] * 3),
     "write_that_xla_narrows": (selected_write(1024, 4096, per_row=False), "", "", ""),
     "tiny_stack": (restacking(16), "", "", ""),
@@ -212,7 +212,7 @@ DECISIONS = {
     "head_of_many_rows": (tied_head(8, 1024), "", "", ""),
     "tiny_head": (tied_head(1, 16), "", "", ""),
     "short_cache": (decoder(2, 16), "TransposeKVCache", "", ""),
-    "long_cache": (decoder(8, 1024), "TransposeKVCache WindowAttention", "", ""),
+    "long_cache": (decoder(8, 1024), "TransposeKVCache WindowAttention", *["WindowAttention"] * 2),
     "huge_cache": (decoder(64, 32768), "TransposeKVCache WindowAttention", *["WindowAttention"] * 2),
     "tiny_iteration": (iteration(2, 4), "ExitEarly", "", ""),
     "large_iteration": (iteration(8192, 4096), *["ExitEarly"] * 3),
@@ -243,9 +243,25 @@ def test_decision(name, platform):
     assert {one.pass_name for one in applied(program, platform)} == set(expected[PLATFORMS.index(platform)].split())
 
 
+@pytest.mark.parametrize("platform", ["gpu", "tpu"])
+@pytest.mark.parametrize("name", [name for name, (_, on_cpu, *others) in DECISIONS.items() if {on_cpu} != {*others}])
+def test_what_only_a_cpu_gets_has_a_missed_remark(name, platform):
+    (fun, *args), on_cpu, *_ = DECISIONS[name]
+    spoken = {remark.pass_name for remark in explain(fun, platform=platform)(*args).remarks}
+    assert spoken >= set(on_cpu.split())
+
+
+def test_a_product_is_priced_by_its_dtype_on_a_gpu():
+    def seconds(dtype, precision=None):
+        jaxpr = jax.make_jaxpr(lambda x: lax.dot(x, x, precision=precision))(floats(8192, 8192, dtype=dtype))
+        return targets.for_platform("gpu").timing(jaxpr).of_body
+
+    assert seconds(jnp.int8) < seconds(jnp.bfloat16) < seconds(jnp.float32) < seconds(jnp.float32, "highest") / 5
+
+
 def test_compaction_gives_way_before_most_lanes_are_flagged():
     (remark,) = applied(lane_select(512, 256), "cpu")
-    chunk, most = map(int, re.search(r"(\d+) at a time, when up to (\d+)", remark.message).groups())
+    chunk, most = map(int, re.search(r"(\d+) at a time, when at most (\d+)", remark.message).groups())
     assert 8 <= chunk <= 128 <= most <= 384
 
 

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 
 from jaxpasses import ir
 from jaxpasses.analysis import axes
-from jaxpasses.analysis.marks import ATTENTION_WINDOW, FLAGGED_LANES, FLAGGED_ROWS
+from jaxpasses.analysis.marks import ATTENTION_WINDOW, FLAGGED_LANES, FLAGGED_ROWS, SPLIT_LOOP
 from jaxpasses.analysis.regions import Region, independent_regions
 from jaxpasses.analysis.restriction import Restriction
 from jaxpasses.analysis.views import View
@@ -50,7 +50,7 @@ class CompactLanes(Pass):
             self._require_at_least(1, "chunk", whole=True)
 
     def _rules(self, target: Target) -> Sequence[Rule]:
-        avoids = [ATTENTION_WINDOW, FLAGGED_LANES, FLAGGED_ROWS]
+        avoids = [ATTENTION_WINDOW, FLAGGED_LANES, FLAGGED_ROWS, SPLIT_LOOP]
         return [Rule({"select_n", "mul"}, self._propose, self.min_gain, avoids=avoids)]
 
     def _propose(self, site: Site) -> Iterator[Rewrite]:

@@ -14,7 +14,7 @@ def objection(hazards: Hazard, at: ir.Eqn, context: Context) -> str | None:
     if Hazard.DROPS_NAN in hazards and context.strict:
         return "strict=True keeps this product with zero, since 0 * NaN is NaN"
     if Hazard.INDEXES in hazards and devices.is_partitioned(at, context.device_count):
-        return "on several devices, indexing here would add communication; use shard_map"
+        return "on several devices, indexing here could add communication; use shard_map"
     if Hazard.BRANCHES in hazards and devices.is_partly_manual(at):
         return "in a partly manual shard_map a branch could strand a collective"
     return None

@@ -14,6 +14,7 @@ from jaxpasses.analysis import memo
 from jaxpasses.context import Context
 from jaxpasses.rewriting import guards
 from jaxpasses.rewriting.driver import Driver
+from jaxpasses.rewriting.per_device import per_device
 from jaxpasses.rewriting.rewrite import Note
 from jaxpasses.rewriting.rules import Rule
 from jaxpasses.targets import Target
@@ -26,6 +27,8 @@ class Pass:
     _prunes: ClassVar[bool] = False
     # Whether to return the flat form of a program that it has otherwise left alone.
     _keeps_flat_form: ClassVar[bool] = False
+    # Whether, under explicit sharding, it is tried on each device's shards.
+    _runs_per_device: ClassVar[bool] = False
 
     def __call__(self, jaxpr: ir.Jaxpr, context: Context) -> ir.Jaxpr:
         context, reported = dataclasses.replace(context, pass_name=self._name), len(context.remarks)
@@ -61,7 +64,10 @@ class Pass:
         """A pass that needs the whole program at once overrides this."""
         driver = Driver(jaxpr, context)
         name = type(self), id(self), context.platform, context.strict, context.differentiable
-        return driver.run(self._rules(driver.target), name), driver.notes
+        rules = list(self._rules(driver.target))
+        if self._runs_per_device and context.device_count > 1 and not context.differentiable:
+            rules.insert(0, per_device(tuple(rules), context))
+        return driver.run(rules, name), driver.notes
 
     def _lost_callback(self, before: ir.Jaxpr, after: ir.Jaxpr) -> Note | None:
         return guards.lost_callback(None if self._prunes else before, after)

@@ -40,6 +40,7 @@ class WindowAttention(Pass):
     """
 
     windows: Sequence[int] | None = None
+    _runs_per_device = True
 
     def __post_init__(self) -> None:
         if self.windows is not None:

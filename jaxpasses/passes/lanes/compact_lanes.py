@@ -41,6 +41,7 @@ class CompactLanes(Pass):
     chunk: int | None = None
     max_share: float | None = None
     min_gain: float = 8.0
+    _runs_per_device = True
 
     def __post_init__(self) -> None:
         self._require_at_least(0, "min_gain")

@@ -41,6 +41,7 @@ class NarrowSelects(Pass):
     """
 
     min_gain: float = 1.0
+    _runs_per_device = True
 
     def __post_init__(self) -> None:
         self._require_at_least(0, "min_gain")

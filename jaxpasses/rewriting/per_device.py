@@ -1,0 +1,61 @@
+"""Under explicit sharding, try a pass on each device's own shards, where it can add no communication."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+
+from jaxpasses import ir
+from jaxpasses.analysis.shards import Shards, explicit_mesh
+from jaxpasses.context import Context
+from jaxpasses.rewriting.driver import Driver
+from jaxpasses.rewriting.rewrite import Rewrite
+from jaxpasses.rewriting.rules import Rule, Site
+
+
+def per_device(rules: Sequence[Rule], context: Context) -> Rule:
+    """Puts a `shard_map` around each run of equations that needs no other device, if `rules` then change it."""
+    primitives = {name for rule in rules for name in rule.primitives or ()}
+
+    def propose(site: Site) -> Iterator[Rewrite]:
+        graph = site.graph
+        if (mesh := explicit_mesh(graph.jaxpr)) is None:
+            return
+        shards = Shards(mesh, graph.axes)
+        in_loop = graph.scope.in_callers_loop or graph.scope.invariant is not None
+        for is_local, run in itertools.groupby(graph.eqns, shards.needs_no_other_device):
+            eqns = list(run)
+            nodes = list(map(graph.order.node, eqns))
+            inputs, outputs = ir.free_variables(eqns), graph.order.escaping(nodes)
+            if not is_local or not outputs or not any(_holds(eqn, primitives) for eqn in eqns):
+                continue
+            code = _on_shards(shards, mesh, eqns, inputs, outputs)
+            code = ir.flatten(code, differentiable=False)
+            driver = Driver(code, dataclasses.replace(context, _in_callers_loop=in_loop))
+            if (rewritten := driver.run(rules, object())) is not code:
+                yield Rewrite(rewritten, inputs, at=eqns[-1], replaces=nodes, outputs=outputs, notes=driver.notes)
+
+    return Rule(None, propose, enters=lambda eqn: eqn.primitive.name != "shard_map")
+
+
+def _holds(eqn: ir.Eqn, primitives: set[str]) -> bool:
+    within = (name for body in ir.bodies(eqn) for name in ir.primitives_within(body.jaxpr))
+    return not primitives.isdisjoint([eqn.primitive.name, *within])
+
+
+def _on_shards(
+    shards: Shards, mesh: Any, eqns: Sequence[ir.Eqn], inputs: Sequence[ir.Var], outputs: Sequence[ir.Var]
+) -> ir.Jaxpr:
+    def run(*own: Any) -> tuple[Any, ...]:
+        values = ir.Values(zip(inputs, own))
+        shards.run(eqns, values)
+        return tuple(values.read_all(outputs))
+
+    in_specs, out_specs = (tuple(ir.aval(var).sharding.spec for var in side) for side in (inputs, outputs))
+    # The types have already shown which results are the same on all devices.
+    mapped = jax.shard_map(run, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+    return ir.trace_at(eqns[-1], mapped, inputs)

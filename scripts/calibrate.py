@@ -1,8 +1,8 @@
-"""Compare the cost model with measured times, one kind of operation a row.
+"""Measure a platform's constants, and compare the cost model with measured times, one kind of operation a row.
 
     python scripts/calibrate.py
 
-Use it to set the constants in `jaxpasses/targets/target.py` for a platform.
+It prints the constants as they are written in `jaxpasses/targets/target.py`.
 """
 
 import time
@@ -10,6 +10,7 @@ import time
 import jax
 import jax.numpy as jnp
 from jax import lax
+from measuring import rates
 
 from jaxpasses import ir, targets
 
@@ -62,6 +63,8 @@ def measure(fun, x, trips):
 
 def main():
     machine = targets.for_platform(jax.default_backend())
+    print(f"Measured on {jax.devices()[0].device_kind}:\n{rates.as_code(rates.measure())}")
+    print(f"In use:\n{rates.as_code(machine)}\n")
     sizes = {16: 2000, 128: 100, 1024: 3}
     print(f"{'measured / predicted':20}", *(f"{f'{n} x {n}':>22}" for n in sizes))
     for name, fun in OPERATIONS.items():

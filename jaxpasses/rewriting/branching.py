@@ -14,6 +14,7 @@ from jaxpasses import ir
 from jaxpasses.analysis.choices import Choice
 from jaxpasses.analysis.regions import Plan, Region, with_expansions
 from jaxpasses.rewriting.rewrite import Hazard, Rewrite
+from jaxpasses.rewriting.wording import memory_note
 from jaxpasses.targets import Target, branches, in_place
 
 
@@ -24,6 +25,7 @@ def into_branches(plan: Plan, target: Target, remark: str, at: ir.Eqn) -> Rewrit
     if any(choice.drops_nan for choice in plan.choices):
         hazards |= Hazard.DROPS_NAN
     price = functools.partial(branches.one_branch, plan)
+    remark += memory_note(branches.added_memory(plan, target), "the branch's inputs and results") if remark else ""
     return dataclasses.replace(first, remark=remark, at=at, companions=others, hazards=hazards, price=price)
 
 

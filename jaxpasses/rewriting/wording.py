@@ -15,8 +15,8 @@ def named(eqn: ir.Eqn) -> str:
     return f"{eqn.primitive.name} at {ir.short_source(eqn)}"
 
 
-def memory_note(extra_bytes: float) -> str:
+def memory_note(extra_bytes: float, purpose: str) -> str:
     """For the end of a remark."""
     if extra_bytes < _LEAST_MEMORY_WORTH_SAYING:
         return ""
-    return f"; needs about {extra_bytes / 2**20:.1f} MB more memory"
+    return f"; needs about {extra_bytes / 2**20:.1f} MB more memory, for {purpose}"

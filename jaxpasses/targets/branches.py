@@ -56,6 +56,15 @@ def one_branch(plan: Plan, target: Target) -> Gain:
     return Gain(saving, max(cost, merging.least_saving(conds, plan.graph, target)), loss)
 
 
+def added_memory(plan: Plan, target: Target) -> int:
+    """In bytes. XLA's GPU compiler gives what enters and leaves a branch buffers of its own, beside the work inside."""
+    if target.platform == "cpu":
+        return 0
+    graph = plan.graph
+    passed = {var for region in plan.regions for var in (*inputs_of(region), *region.results) if graph.producer(var)}
+    return sum(map(ir.nbytes, passed))
+
+
 def beyond_memory(skipped: float, choices: Sequence[Choice], target: Target) -> float:
     """While a select waits for memory, the work that is fused with it is free, and skipping that saves nothing."""
     free = 2 * target.traffic(choice.eqn.outvars[0] for choice in choices if choice.kind != "cond")

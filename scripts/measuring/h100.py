@@ -34,6 +34,11 @@ class Program:
     bytes: float
     scratch: int
 
+    @property
+    def kernels(self):
+        """In the code, where a loop's body and each branch count once."""
+        return self.count("fusion") + self.count("custom-call")
+
     def count(self, operation):
         return len(re.findall(rf" {operation}\(", self.hlo))
 

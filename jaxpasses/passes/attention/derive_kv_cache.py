@@ -90,9 +90,8 @@ def _propose(eqn: ir.Eqn, site: Site) -> Proposal:
     cached = found.plan.all_cached()
     remark = f"each trip computes one of {length} positions, from {plural(len(cached), 'new cache')}"
     hazards = Hazard.DROPS_NAN | Hazard.INDEXES | Hazard.BRANCHES
-    return Rewrite(
-        found.build, eqn.invars, remark + memory_note(sum(map(ir.nbytes, cached))), price=price, hazards=hazards
-    )
+    remark += memory_note(sum(map(ir.nbytes, cached)), "the caches")
+    return Rewrite(found.build, eqn.invars, remark, price=price, hazards=hazards)
 
 
 def _given(loop: ir.Loop, writes: dict[ir.Carry, Access], reads: Sequence[Access], graph: Graph) -> dict[ir.Var, Fact]:

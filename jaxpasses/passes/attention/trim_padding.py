@@ -97,7 +97,7 @@ class TrimPadding(Pass):
             )
 
         trimmed = Trimmed(tails, tests, lengths)
-        memory = memory_note(sum(map(ir.nbytes, trimmed.outputs)))
+        memory = memory_note(sum(map(ir.nbytes, trimmed.outputs)), "the branch's results")
         return Rewrite.replaying(
             trimmed.build,
             trimmed.inputs(),

@@ -122,7 +122,8 @@ class WindowAttention(Pass):
         return Rewrite.replaying(
             SplitLoop(decoding, split).build,
             decoding.counted.inputs if decoding.counted else eqn.invars,
-            f"reads only {lengths} of {length} positions while the mask allows, in a loop for each, with no branch",
+            f"reads only {lengths} of {length} positions while the mask allows, in a loop for each, with no branch"
+            + memory_note(sum(map(ir.nbytes, work.held_back)), "the carries that a trip may have to keep"),
             price=functools.partial(prices.splitting, work, split),
             hazards=Hazard.DROPS_NAN | Hazard.INDEXES | Hazard.NO_DERIVATIVE,
             growth=0 if site.share_of_program(saving) >= prices.LEAST_SHARE_TO_SPLIT else 2 * ir.code_size(eqn),
@@ -158,4 +159,5 @@ def _masks_vary(attention: Attention, graph: Graph) -> bool:
 def _describe(attention: Attention, operands: Restriction, windows: Sequence[int]) -> str:
     lengths = ", ".join(map(str, windows))
     copied = sum(ir.nbytes(var) for var, _ in operands.taken) * max(windows) / attention.length
-    return f"reads only {lengths} of {attention.length} positions when the mask allows{memory_note(copied)}"
+    memory = memory_note(copied, "a copy of the window")
+    return f"reads only {lengths} of {attention.length} positions when the mask allows{memory}"

@@ -149,7 +149,7 @@ def _describe(arm: Arm, compaction: Compaction, site: Site) -> Iterator[Note]:
     else:
         outcome = f"skips the arm with {named(slowest)}, {site.in_words(partial + whole)}, when no lane takes it"
     # A branch holds its results beside the values that it replaces.
-    memory = memory_note(sum(map(ir.nbytes, compaction.outputs)))
+    memory = memory_note(sum(map(ir.nbytes, compaction.outputs)), "the branch's results")
     yield Note(eqn, f"{plural(len(compaction.outputs), 'select')} on {count} lanes: {outcome}{memory}")
 
     mixer = _worst_mixer(arm.work, site)

@@ -67,7 +67,7 @@ def _out_of_inner_scans(eqn: ir.Eqn, site: Site) -> Proposal:
     notes = []
     for layers in chosen:
         slowest = max(layers.eqns, key=site.target.timing(layers.scan.body).seconds)
-        memory = memory_note(layers.scan.length * sum(map(ir.nbytes, layers.values)))
+        memory = memory_note(layers.scan.length * sum(map(ir.nbytes, layers.values)), "the results of all layers")
         notes.append(Note(slowest, f"{named(slowest)} runs once for each layer, before the outer loop{memory}"))
     return Rewrite(functools.partial(_hoisted, loop, before, chosen), eqn.invars, notes=notes)
 

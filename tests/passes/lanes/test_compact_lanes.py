@@ -214,7 +214,7 @@ def test_refuses_on_several_devices(kind):
     with jax.set_mesh(mesh(kind)):
         args = jax.device_put((FLAGS[2], BATCH), NamedSharding(mesh(kind), P("i")))
         fast = optimize(fun, passes=PIPELINE, verify=True)
-        assert "would add communication" in str(explain(fast)(*args))
+        assert "could add communication" in str(explain(fast)(*args))
         assert not collectives(fast, *args)
         assert_close(fast(*args), jax.jit(fun)(*args))
 

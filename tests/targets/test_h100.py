@@ -1,0 +1,116 @@
+"""One program for each pass, as XLA compiles it for an H100. It needs the extra `gpu-compiler`, and no device."""
+
+import functools
+import re
+
+import jax
+import pytest
+import real_sizes as programs
+from jax import lax
+from measuring import h100
+
+from jaxpasses import explain, optimize, passes
+
+pytest.importorskip("jax_cuda12_plugin")
+
+MOST_MEMORY = 1.2
+
+
+def decided_select():
+    fun, _, *args = programs.scalar_select(4096, 4096)
+    return lambda p, x, w: lax.cond(p, lambda: fun(~p, x, w) @ w, lambda: -x), programs.flags(), *args
+
+
+def two_slow_conds():
+    def fun(p, x, w):
+        return lax.cond(p, lambda x: x @ w, lambda x: w @ x, lax.cond(p, lambda: w @ x, lambda: x @ w) + 1)
+
+    return fun, *programs.scalar_select(4096, 4096)[1:]
+
+
+# For each pass: its program, the conditionals that XLA is left with, and a figure that falls to this share of jit's.
+# XLA's counts take a conditional's costliest branch, so they do not fall where the gain depends on data.
+REWRITTEN = {
+    "ShareOperands": (programs.vmapped_cond(4096, 1024), 0, None),
+    "PruneSwitches": (decided_select(), 1, ("flops", 0.4)),
+    "DeriveKVCache": (programs.sampler(4096, 1024), 1, None),
+    "TrimPadding": (programs.padded_batch(256, 128, 2048, depth=8), 2, None),
+    "SkipZeros": (programs.masked_training(65536, 4096), None, None),
+    "IndexOneHots": (programs.one_hot_lookup(4096, 32000), 0, ("flops", 0.01)),
+    "ComputeParts": (programs.last_row(4096, 2048), 0, ("scratch", 0.1)),
+    "BlockAttention": (programs.banded(16, 8192), 0, ("scratch", 0.1)),
+    "HoistInvariants": (programs.cross_attention(2048), 0, None),
+    "FunctionalizeConds": (programs.scalar_select(4096, 4096), 1, None),
+    "MergeConds": (two_slow_conds(), 1, None),
+    "SplitStackedCarries": (programs.restacking(2**22), 0, None),
+    "WindowAttention": (programs.decoder(16, 16384), 0, None),
+    "CompactLanes": (programs.lane_select(16384, 4096), 1, None),
+    "DropFinishedLanes": (programs.uneven_loop(16384, 4096), 0, None),
+    "NarrowSelects": (programs.selected_write(1024, 4096), 0, ("scratch", 0.1)),
+    "ExitEarly": (programs.iteration(8192, 4096), 0, None),
+}
+# XLA's GPU compiler does the work of these passes itself.
+LEFT_TO_XLA = {
+    "Simplify": programs.chained_conds(16),
+    "FoldTransposes": programs.tied_head(1, 4096),
+    "TransposeKVCache": programs.decoder(8, 1024),
+    "WriteInPlace": programs.swaps(100_000),
+}
+
+
+def large_copies(program):
+    """The sizes of the arrays of a million elements or more that are copied or transposed by a kernel."""
+    shapes = re.findall(r"%(?:copy|wrapped_transpose|\w+_transpose_fusion)[.\d]* = \w+\[([\d,]+)\]", program.hlo)
+    sizes = (functools.reduce(int.__mul__, map(int, shape.split(","))) for shape in shapes)
+    return [size for size in sizes if size >= 2**20]
+
+
+def test_every_default_pass_has_a_program():
+    assert {*REWRITTEN, *LEFT_TO_XLA} == {type(one).__name__ for one in passes.DEFAULT}
+
+
+@pytest.mark.parametrize("name", REWRITTEN)
+def test_structure_and_memory(name):
+    (fun, *args), conditionals, falling = REWRITTEN[name]
+    applied = [remark for remark in explain(fun, platform="gpu")(*args).remarks if remark.applied]
+    assert name in {remark.pass_name for remark in applied}
+    plain, ours = (h100.compile_program(compiler(fun), *args) for compiler in (jax.jit, optimize))
+    announced = sum(float(mb) for one in applied for mb in re.findall(r"([\d.]+) MB more memory, for", one.message))
+    print(
+        "ROW",
+        name,
+        [
+            (p.count("conditional"), p.count("while"), p.scratch / 2**20, p.flops, large_copies(p))
+            for p in (plain, ours)
+        ],
+        announced,
+    )
+    assert conditionals is None or ours.count("conditional") == conditionals
+    assert ours.scratch <= MOST_MEMORY * plain.scratch + announced * 2**20 + 2**17
+    if falling:
+        figure, share = falling
+        assert getattr(ours, figure) <= share * getattr(plain, figure)
+
+
+def test_a_decoder_reads_windows_of_its_cache_and_never_copies_it():
+    fun, *args = programs.decoder(16, 16384)
+    ours = h100.compile_program(optimize(fun), *args)
+    assert "slice={[0:16], [0:4096]" in ours.hlo and not large_copies(ours)
+    # All but the loops between blocks, and the one that falls back, run without waiting for the host.
+    assert ours.hlo.count("known_trip_count") == ours.count("while") // 2
+
+
+@pytest.mark.parametrize("name", LEFT_TO_XLA)
+def test_nothing_large_is_copied_without_the_pass(name):
+    fun, *args = LEFT_TO_XLA[name]
+    fast = optimize(fun, passes=[getattr(passes, name)()])
+    print("ROW", name, large_copies(h100.compile_program(fast, *args)))
+    assert not large_copies(h100.compile_program(fast, *args))
+
+
+def test_a_fused_attention_kernel_is_kept():
+    from jax.experimental.pallas.ops.gpu import attention
+
+    q = programs.floats(4, 4096, 8, 64, dtype="float16")
+    report = explain(lambda q: attention.mha(q, q, q, None, causal=True), platform="gpu")(q)
+    assert report.after is report.before

@@ -23,7 +23,7 @@ from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.marks import EXITS_EARLY, LIVE_LANES, SPLIT_LOOP
 from jaxpasses.rewriting import Hazard, Pass, Proposal, Refusal, Rewrite, Rule, Site
 from jaxpasses.rewriting.counted import Counted, State
-from jaxpasses.rewriting.wording import plural
+from jaxpasses.rewriting.wording import memory_note, plural
 from jaxpasses.targets import Gain, Target, loops
 
 
@@ -87,6 +87,7 @@ class ExitEarly(Pass):
         size = self.every or loops.block(test(target), loop, target)
         build = functools.partial(_until_repeated, counted, size)
         remark = f"this loop ends if its carry repeats bit for bit; tested every {_trips(size)}"
+        remark += memory_note(sum(ir.nbytes(carry.old) for carry in _state(counted)), "the carry to compare with")
         return _rewrite(counted, build, remark, lambda on: loops.exiting(test(on), trips, loop, on, has_flag=False))
 
 

@@ -75,9 +75,7 @@ def test_two_processes_build_the_same_programs():
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-@pytest.mark.parametrize(
-    "name", [name for name in firing.PROGRAMS if name != "WriteInPlace"]
-)  # Its program is too small.
+@pytest.mark.parametrize("name", [name for name in firing.PROGRAMS if name != "WriteInPlace"])  # It mends only a CPU.
 def test_every_pass_lowers_for_accelerators_under_their_own_costs(name, platform):
     one, fun = firing.PROGRAMS[name]
     # The defaults decide by the platform's costs, which need large arrays. Two passes need an option there.

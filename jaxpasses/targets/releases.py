@@ -68,11 +68,9 @@ def copies_for_old_values(writes: int, target: Target) -> bool:
     """Whether a carry is copied on each trip if its old value is read beside so many writes.
 
     For two writes, as in a swap, that was seen on 0.10.2, 0.11.1 and 0.12.2. For one it was not seen on the last.
-    The GPU compiler of 0.10.2 copies for two only.
+    The GPU compiler of 0.10.2 copies for two as well, but it fails on the branch that would mend that.
     """
-    if writes > 1:
-        return target.platform in ("cpu", "gpu")
-    return target.platform == "cpu" and _RELEASE < (0, 12, 2)
+    return target.platform == "cpu" and (writes > 1 or _RELEASE < (0, 12, 2))
 
 
 def converts_again_for_old_values() -> bool:

@@ -39,8 +39,14 @@ class Program:
         """In the code, where a loop's body and each branch count once."""
         return self.count("fusion") + self.count("custom-call")
 
+    @functools.cached_property
+    def schedule(self):
+        """The HLO without the insides of its kernels."""
+        fused = set(re.findall(r" fusion\(.*calls=(%[\w.-]+)", self.hlo))
+        return "\n\n".join(part for part in self.hlo.split("\n\n") if part.lstrip().partition(" ")[0] not in fused)
+
     def count(self, operation):
-        return len(re.findall(rf" {operation}\(", self.hlo))
+        return len(re.findall(rf" {operation}\(", self.schedule))
 
 
 @functools.cache

@@ -4,6 +4,8 @@ import math
 import re
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 import real_sizes as programs
 from jax import lax
@@ -28,6 +30,16 @@ def two_slow_conds():
     return fun, *programs.scalar_select(4096, 4096)[1:]
 
 
+def eviction():
+    def fun(x):
+        def step(i, state):
+            return state[0].at[7 * i].set(state[1]), state[0][7 * i]
+
+        return lax.fori_loop(0, 100, step, (x, x[0]))
+
+    return fun, programs.floats(4_000_000, 16)
+
+
 # For each pass: its program, the conditionals that XLA is left with, and a figure that falls to this share of jit's.
 # XLA's counts take a conditional's costliest branch, so they do not fall where the gain depends on data.
 REWRITTEN = {
@@ -47,7 +59,6 @@ REWRITTEN = {
     "CompactLanes": (programs.lane_select(16384, 4096), 1, None),
     "DropFinishedLanes": (programs.uneven_loop(16384, 4096), 0, None),
     "NarrowSelects": (programs.selected_write(1024, 4096), 0, ("flops", 0.01)),
-    "WriteInPlace": (programs.swaps(4_000_000), 1, ("scratch", 0.01)),
     "ExitEarly": (programs.iteration(8192, 4096), 0, None),
 }
 # XLA's GPU compiler does the work of these passes itself.
@@ -55,12 +66,13 @@ LEFT_TO_XLA = {
     "Simplify": programs.chained_conds(16),
     "FoldTransposes": programs.tied_head(1, 4096),
     "TransposeKVCache": programs.decoder(8, 1024),
+    "WriteInPlace": eviction(),
 }
 
 
 def large_copies(program, *, in_bodies=False):
     """The sizes of the arrays of a million elements or more that are copied or transposed by a kernel."""
-    hlo = program.hlo.partition("\nENTRY")[0] if in_bodies else program.hlo
+    hlo = program.schedule.partition("\nENTRY")[0] if in_bodies else program.schedule
     shapes = re.findall(r"%(?:copy|wrapped_transpose|\w+_transpose_fusion)[.\d]* = \w+\[([\d,]+)\]", hlo)
     sizes = (math.prod(map(int, shape.split(","))) for shape in shapes)
     return [size for size in sizes if size >= 2**20]
@@ -96,7 +108,21 @@ def test_a_decoder_reads_windows_of_its_cache_and_never_copies_it():
 def test_nothing_large_is_copied_without_the_pass(name):
     fun, *args = LEFT_TO_XLA[name]
     fast = optimize(fun, passes=[getattr(passes, name)()])
-    assert not large_copies(h100.compile_program(fast, *args), in_bodies=name == "TransposeKVCache")
+    assert not large_copies(h100.compile_program(fast, *args), in_bodies=name == "WriteInPlace")
+
+
+def test_an_index_from_a_large_table_compiles_inside_a_new_branch():
+    table = np.arange(8192)[::-1] % 64
+
+    def fun(flags, x, w):
+        def step(x, trip):
+            row = jnp.asarray(table)[trip[0]]
+            return jnp.where(trip[1], x.at[row].set(programs.layers(x[row], w)), x), None
+
+        return lax.scan(step, x, (jnp.arange(8), flags))[0]
+
+    args = programs.flags(8), programs.floats(64, 4096, 4096), programs.floats(4096, 4096)
+    assert h100.compile_program(optimize(fun, passes=[passes.FunctionalizeConds(0)]), *args).count("conditional") == 1
 
 
 def test_a_fused_attention_kernel_is_kept():

@@ -73,9 +73,10 @@ class Decoding:
             return False
         var = carry.old
         while var is not carry.new:
-            write, *others = self.body.users(var) or [None]
-            if write is None or others or var in order.results or write.primitive.name not in _OVERWRITING:
+            users = self.body.users(var)
+            if len(users) != 1 or var in order.results or users[0].primitive.name not in _OVERWRITING:
                 return False
+            (write,) = users
             places = write.invars[1:2] if write.primitive.name == "scatter" else write.invars[2:]
             if any(var is x for x in write.invars[1:]) or not unsure.isdisjoint(order.producers(places)):
                 return False

@@ -43,10 +43,12 @@ class SplitLoop:
             fits = self._positions_needed([*constants, *carry]) <= size
             return is_exact & fits & ir.evaluate(loop.test, [*test_constants, *carry])[0]
 
+        def trip(size: int, state: tuple[Any, list[Any]]) -> tuple[Any, list[Any]]:
+            return self._attempt(size, [*constants, *state[1]])
+
         state = jnp.array(True), carry
         for size in self.split.windows:
-            attempt = functools.partial(self._attempt, size)
-            state = lax.while_loop(functools.partial(goes_on, size), lambda s, f=attempt: f([*constants, *s[1]]), state)
+            state = lax.while_loop(functools.partial(goes_on, size), functools.partial(trip, size), state)
         with ir.located_at(loop.eqn):
             return ir.bind(loop.eqn, [*test_constants, *constants, *state[1]])
 

@@ -52,7 +52,7 @@ class Windowed:
         return [*self.operands.partial_eqns(), *(self._graph.eqns[node] for node in self.attention.nodes)]
 
     def inputs(self) -> list[ir.Var]:
-        read = [*self.operands.inputs(), *self.mask_sources]
+        read: list[ir.Atom] = [*self.operands.inputs(), *self.mask_sources]
         read += [addend.operand for addend in self.attention.hiding.addends]
         return ir.free_variables([self._graph.eqns[node] for node in self.attention.nodes], read)
 

@@ -33,10 +33,15 @@ class Row(NamedTuple):
         return target.storing([self.atom]) * self.size / ir.size(self.atom) + kernels.jumping(runs, target)
 
 
+def _starting(target: Target) -> float:
+    """A GPU's program finds the rows in the kernel that moves them."""
+    return target.kernel * (1 if target.platform == "gpu" else _KERNELS_TO_INDEX)
+
+
 def indexing(eqn: ir.Eqn, rows: Sequence[Row], count: int, scatters: bool, graph: Graph, target: Target) -> Gain:
     """For a product or a sum. `rows` describes its operands, and then its result."""
     timing, (*operands, result) = target.timing(graph.jaxpr), rows
-    cost = _KERNELS_TO_INDEX * target.kernel + count * _TO_FIND * target.element
+    cost = _starting(target) + count * _TO_FIND * target.element
     cost += count * sum(row.time_to_move(target) for row in operands)
     if scatters:
         cost += target.traffic([result.atom]) + count * result.size * _TO_ADD * target.element
@@ -50,7 +55,7 @@ def indexing(eqn: ir.Eqn, rows: Sequence[Row], count: int, scatters: bool, graph
 def writing(old: ir.Var, result: ir.Var, axes: Sequence[int], count: int, graph: Graph, target: Target) -> Gain:
     """A write saves the pass over a buffer only if it can be made in place."""
     row, timing = Row(old, [axis in axes for axis in range(len(ir.shape(old)))]), target.timing(graph.jaxpr)
-    cost = _KERNELS_TO_INDEX * target.kernel + count * (_TO_FIND * target.element + row.time_to_move(target))
+    cost = _starting(target) + count * (_TO_FIND * target.element + row.time_to_move(target))
     is_stored = timing.is_stored(fusion.fusion_of(graph.jaxpr.jaxpr).in_memory_as(old)) and timing.is_stored(result)
     if target.platform == "tpu" or not is_stored or kernels.is_never_in_place(old, target):
         return Gain(target.element, cost)

@@ -71,17 +71,32 @@ class Decoding:
         order, test = self.body.order, self.loop.test
         if test and any(carry.tested is x for x in (*test.outvars, *ir.free_variables(test.eqns))):
             return False
-        var = carry.old
-        while var is not carry.new:
-            users = self.body.users(var)
-            if len(users) != 1 or var in order.results or users[0].primitive.name not in _OVERWRITING:
+        value, is_written_later = carry.new, False
+        while value is not carry.old:
+            eqn = self.body.producer(value)
+            if eqn is None or not (eqn.primitive.name in _OVERWRITING or _only_reshapes(eqn)):
                 return False
-            (write,) = users
-            places = write.invars[1:2] if write.primitive.name == "scatter" else write.invars[2:]
-            if any(var is x for x in write.invars[1:]) or not unsure.isdisjoint(order.producers(places)):
+            if eqn.primitive.name in _OVERWRITING:
+                places = eqn.invars[1:2] if eqn.primitive.name == "scatter" else eqn.invars[2:]
+                if not unsure.isdisjoint(order.producers(places)):
+                    return False
+                is_written_later = True
+            value = eqn.invars[0]
+            if is_written_later and not self._is_read_once(value):
                 return False
-            (var,) = write.outvars
         return True
+
+    def _is_read_once(self, atom: ir.Atom) -> bool:
+        if not isinstance(atom, ir.Var) or atom in self.body.order.results:
+            return False
+        return sum(x is atom for eqn in self.body.users(atom) for x in eqn.invars) == 1
+
+
+def _only_reshapes(eqn: ir.Eqn) -> bool:
+    """Whether it leaves all elements in their order."""
+    is_view = eqn.primitive.name in ("broadcast_in_dim", "reshape", "squeeze")
+    transposes = eqn.primitive.name == "reshape" and eqn.params["dimensions"]
+    return is_view and not transposes and ir.size(eqn.invars[0]) == ir.size(eqn.outvars[0])
 
 
 def _makers(variables: Sequence[ir.Var], body: Graph) -> list[ir.Eqn]:

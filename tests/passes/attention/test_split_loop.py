@@ -62,8 +62,14 @@ def test_any_start_and_any_length(fun, trips):
     check(fun, *((TOKENS[:trips], FILLED, start) for start in (0, 3, 8, 30, 80, 120, -2)))
 
 
-def test_a_block_of_trips_has_a_known_length_and_no_select_of_a_cache():
-    after = rewritten(WINDOW, scanned, TOKENS, FILLED, 0, **GPU)
+def through_views(cache, x, i):
+    return WRITES["slice"](cache[None][0], x, i).reshape(-1).reshape(CACHE)
+
+
+@pytest.mark.parametrize("write", [WRITES["slice"], WRITES["scatter"], through_views])
+def test_a_block_of_trips_has_a_known_length_and_no_select_of_a_cache(write):
+    fun = functools.partial(scanned, step=functools.partial(decoders.step, write=write))
+    after = rewritten(WINDOW, fun, TOKENS, FILLED, 0, **GPU)
     assert [scan.params["length"] for scan in find(after, "scan")] == [5, 5, 5]
     assert CACHE not in [ir.shape(select.outvars[0]) for select in find(after, "select_n")]
 

@@ -162,7 +162,7 @@ decoding = _cases(
 @contextlib.contextmanager
 def changes():
     """A set that gets the name of each pass that changes a program, and of shape erasure if a padded one runs."""
-    names, apply, finish = set(), Pipeline._apply, Plan.finish
+    names, apply, run = set(), Pipeline._apply, Plan.run
 
     def watched_apply(self, one, jaxpr, context):
         result = apply(self, one, jaxpr, context)
@@ -170,11 +170,11 @@ def changes():
             names.add(name_of(one))
         return result
 
-    def watched_finish(self, results):
+    def watched_run(self, *args):
         names.add(ERASE_SHAPES)
-        return finish(self, results)
+        return run(self, *args)
 
-    with mock.patch.object(Pipeline, "_apply", watched_apply), mock.patch.object(Plan, "finish", watched_finish):
+    with mock.patch.object(Pipeline, "_apply", watched_apply), mock.patch.object(Plan, "run", watched_run):
         yield names
 
 

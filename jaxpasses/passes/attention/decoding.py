@@ -94,7 +94,7 @@ class Decoding:
 
 def _only_reshapes(eqn: ir.Eqn) -> bool:
     """Whether it leaves all elements in their order."""
-    is_view = eqn.primitive.name in ("broadcast_in_dim", "reshape", "squeeze")
+    is_view = eqn.primitive.name in ("broadcast_in_dim", "reshape", "slice", "squeeze")
     transposes = eqn.primitive.name == "reshape" and eqn.params["dimensions"]
     return is_view and not transposes and ir.size(eqn.invars[0]) == ir.size(eqn.outvars[0])
 

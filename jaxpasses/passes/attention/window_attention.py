@@ -119,6 +119,8 @@ class WindowAttention(Pass):
         if not split.windows:
             return None
         lengths = ", ".join(map(str, split.windows))
+        # A while loop may run so long that nothing else counts.
+        share = site.share_of_program(saving) if loop.is_scan else saving / site.timing.seconds(eqn)
         return Rewrite.replaying(
             SplitLoop(decoding, split).build,
             decoding.counted.inputs if decoding.counted else eqn.invars,
@@ -126,7 +128,7 @@ class WindowAttention(Pass):
             + memory_note(sum(map(ir.nbytes, work.held_back)), "the carries that a trip may have to keep"),
             price=functools.partial(prices.splitting, work, split),
             hazards=Hazard.DROPS_NAN | Hazard.INDEXES | Hazard.NO_DERIVATIVE,
-            growth=0 if site.share_of_program(saving) >= prices.LEAST_SHARE_TO_SPLIT else 2 * ir.code_size(eqn),
+            growth=0 if share >= prices.LEAST_SHARE_TO_SPLIT else 2 * ir.code_size(eqn),
         )
 
 

@@ -122,9 +122,9 @@ def _remark(remark: Remark) -> Markup:
 def _place(one: Remark | Advice | ir.Place) -> Markup:
     """A location with its line of source."""
     code, own = text.code_at(one.source), ir.shortened(one.source)
-    library = tag("span.dim", f" {one.library}") if one.library not in ("", own) else ""
+    library = f" ({one.library})" if one.library not in ("", own) else ""
     title = "\n".join(filter(None, (one.source, code, one.library)))
-    return tag("div.place", tag("span.dim", own), " ", code, library, title=title)
+    return tag("div.place", tag("span.dim", own, library), " ", code, title=title)
 
 
 def heading(title: str, note: str) -> Content:

@@ -46,7 +46,8 @@ class Summary:
         if after is before and key in self._functions and self._functions[key].is_rewritten:
             return
         remarks = [_with_users_line(remark, called_at) for remark in without_repeats(context.remarks)]
-        report = Report(remarks, before, after, context.platform, name=pipeline.name, _held_up=context._held_up)
+        held_up = {_with_users_line(remark, called_at): eqns for remark, eqns in context._held_up.items()}
+        report = Report(remarks, before, after, context.platform, name=pipeline.name, _held_up=held_up)
         applied = [remark for remark in remarks if remark.applied]
         kept = report if self._keeps_programs else None
         self._functions[key] = _Function(pipeline.name, called_at, after is not before, applied, kept)

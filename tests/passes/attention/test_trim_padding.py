@@ -28,7 +28,8 @@ def program(mask="keys", work="dense", form="two", end="pooled"):
     ids=str,
 )
 def test_a_model_and_its_gradient_read_no_padding(options):
-    fun = jax.value_and_grad(lambda *args: jnp.sin(program(**options)(*args)).sum(), (0, 1))
+    # The sine of a large loss would magnify its rounding.
+    fun = jax.value_and_grad(lambda *args: jnp.arcsinh(program(**options)(*args)).sum(), (0, 1))
     after = rewritten(EAGER, fun, X, W, 1, **LATE)
     fast, plain = jax.jit(lambda *args: call(after, *args)), jax.jit(lambda *args: jax.tree.leaves(fun(*args)))
     assert_close(fast(SPOILED, W, 1), plain(X, W, 1))

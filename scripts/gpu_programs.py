@@ -40,7 +40,7 @@ def check(name, work):
         return h100.compile_program(decorate(functools.partial(fun), **work.options), *work.args)
 
     report = explain(work.fun, platform="gpu")(*work.args)
-    applied = [remark for remark in report.remarks if remark.applied]
+    applied = [remark for remark in report.remarks if remark.applied and report.after is not report.before]
     programs = [compiled(jax.jit, work.fun)]
     if report.after is not report.before:
         programs.append(compiled(optimize, work.fun))

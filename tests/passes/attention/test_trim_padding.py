@@ -29,7 +29,7 @@ def program(mask="keys", work="dense", form="two", end="pooled"):
 )
 def test_a_model_and_its_gradient_read_no_padding(options):
     # The sine of a large loss would magnify its rounding.
-    fun = jax.value_and_grad(lambda *args: jnp.arcsinh(program(**options)(*args)).sum(), (0, 1))
+    fun = jax.value_and_grad(lambda *args: jnp.sin(program(**options)(*args) / 8).sum(), (0, 1))
     after = rewritten(EAGER, fun, X, W, 1, **LATE)
     fast, plain = jax.jit(lambda *args: call(after, *args)), jax.jit(lambda *args: jax.tree.leaves(fun(*args)))
     assert_close(fast(SPOILED, W, 1), plain(X, W, 1))

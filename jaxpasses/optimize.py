@@ -19,7 +19,7 @@ from jaxpasses.pipeline import Pass, Pipeline
 from jaxpasses.protocols import Optimized, OptimizedDynamic, P, R
 
 _OWN_OPTIONS = ["passes", "strict", "verify", "dynamic", "constraints", "buckets"]
-_JIT_OPTIONS = [name for name in inspect.signature(jax.jit).parameters if name != "fun"]
+JIT_OPTIONS = [name for name in inspect.signature(jax.jit).parameters if name != "fun"]
 _JITTED: Any = type(jax.jit(lambda: None))
 # For each optimized function, a weak reference to the user's, and its options.
 _GIVEN: weakref.WeakKeyDictionary[Any, tuple[Any, dict[str, Any]]] = weakref.WeakKeyDictionary()
@@ -84,8 +84,8 @@ def optimize(
         A jitted function, with `lower`, `trace` and `eval_shape`. With `dynamic` it also has `precompile`.
     """
     pipeline = Pipeline.create(passes, strict, verify)
-    if unknown := sorted(jit_options.keys() - _JIT_OPTIONS):
-        known = ", ".join([*_OWN_OPTIONS, *_JIT_OPTIONS])
+    if unknown := sorted(jit_options.keys() - JIT_OPTIONS):
+        known = ", ".join([*_OWN_OPTIONS, *JIT_OPTIONS])
         raise TypeError(f"optimize() has no option {unknown[0]!r}. Its options are {known}.")
     if len(fun) > 1:
         raise TypeError("optimize() takes one function; give its options as keywords")

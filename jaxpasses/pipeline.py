@@ -28,7 +28,7 @@ Watcher = Callable[[str, ir.Jaxpr], object]
 LISTENERS: list[Callable[[Pipeline, ir.Jaxpr, ir.Jaxpr, Context], object]] = []
 
 _MAX_ROUNDS = 4
-_SPEED_PASSES = tuple({type(one) for one in passes.DEFAULT})
+SPEED_PASSES = tuple({type(one) for one in passes.DEFAULT})
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -144,7 +144,7 @@ def name_of(one: Any) -> str:
 
 def _only_speeds_up(one: Pass) -> bool:
     """Whether a pass can be repeated or left out without changing any result."""
-    return one.speed_only if isinstance(one, UserPass) else type(one) in _SPEED_PASSES
+    return one.speed_only if isinstance(one, UserPass) else type(one) in SPEED_PASSES
 
 
 def _check_passes(chosen: Any) -> tuple[Pass, ...]:

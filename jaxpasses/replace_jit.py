@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import sys
 from collections.abc import Iterable
 from typing import Any, Self
@@ -11,12 +10,11 @@ from typing import Any, Self
 import jax
 
 from jaxpasses import pipeline
-from jaxpasses.optimize import optimize
+from jaxpasses.optimize import JIT_OPTIONS, optimize
 from jaxpasses.pipeline import Pass, Pipeline
 from jaxpasses.report.summary import Summary
 
 _JAX_JIT = jax.jit
-_JIT_OPTIONS = inspect.signature(_JAX_JIT).parameters.keys()
 # JAX's own functions stay as they are, and ours need the real jit to build on and to compare with.
 _EXEMPT = ("jax", "jaxpasses")
 _in_force: list[Replacement] = []
@@ -59,7 +57,7 @@ class Replacement(Summary):
 
 @functools.wraps(_JAX_JIT, assigned=["__doc__"])
 def jit(*fun: Any, **options: Any) -> Any:
-    is_valid = len(fun) <= 1 and all(map(callable, fun)) and options.keys() <= _JIT_OPTIONS
+    is_valid = len(fun) <= 1 and all(map(callable, fun)) and options.keys() <= {*JIT_OPTIONS}
     if not _in_force or not is_valid or _is_exempt(sys._getframe(1).f_globals.get("__name__")):
         return _JAX_JIT(*fun, **options)
     own = _in_force[-1]._options

@@ -1,6 +1,5 @@
 """Every pass on eight devices, on two processes, and on accelerators."""
 
-import collections
 import contextlib
 import os
 import pathlib
@@ -13,20 +12,15 @@ import firing
 import jax
 import numpy as np
 import pytest
-from helpers import assert_close, mesh
+from helpers import assert_close, collectives, mesh
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxpasses import explain, optimize, passes
 
-COLLECTIVE = re.compile(r" (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)(?:-start)?\(")
 # These could add communication where XLA splits arrays by itself.
 NEED_SHARD_MAP = {"WindowAttention", "CompactLanes", "NarrowSelects", "ComputeParts", "DropFinishedLanes", "ExitEarly"}
 NEED_SHARD_MAP |= {"SkipZeros", "IndexOneHots", "BlockAttention", "TrimPadding", "DeriveKVCache"}
-
-
-def collectives(compiled):
-    return collections.Counter(COLLECTIVE.findall(compiled.as_text()))
 
 
 def test_the_programs_cover_every_pass():

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 
-from jaxpasses import ir, passes, targets
+from jaxpasses import ir, targets
 from jaxpasses.context import Context, Remark, without_repeats
-from jaxpasses.pipeline import Pipeline
+from jaxpasses.pipeline import SPEED_PASSES, Pipeline
 from jaxpasses.targets import format_seconds
 
-_BUILT_IN = {type(one) for one in passes.DEFAULT}
 _LAYOUT_PASSES = {"FoldTransposes", "TransposeKVCache"}
 
 
 def forgone(jaxpr: ir.Jaxpr, pipeline: Pipeline, context: Context) -> list[Remark]:
     """`context` has the remarks that `pipeline` made for the accelerator."""
-    built_in = dataclasses.replace(pipeline, passes=tuple(one for one in pipeline.passes if type(one) in _BUILT_IN))
+    built_in = dataclasses.replace(pipeline, passes=tuple(one for one in pipeline.passes if type(one) in SPEED_PASSES))
     on_cpu = Context("cpu", context.device_count, pipeline.strict, differentiable=False)
     built_in.run(ir.absorb_deferred_calls(jaxpr, lambda _: True), on_cpu)
     spoken = {(remark.pass_name, remark.source) for remark in context.remarks}

@@ -29,9 +29,11 @@ def per_device(rules: Sequence[Rule], context: Context) -> Rule:
         in_loop = graph.scope.in_callers_loop or graph.scope.invariant is not None
         for is_local, run in itertools.groupby(graph.eqns, shards.needs_no_other_device):
             eqns = list(run)
+            if not is_local or not any(_holds(eqn, primitives) for eqn in eqns):
+                continue
             nodes = list(map(graph.order.node, eqns))
             inputs, outputs = ir.free_variables(eqns), graph.order.escaping(nodes)
-            if not is_local or not outputs or not any(_holds(eqn, primitives) for eqn in eqns):
+            if not outputs:
                 continue
             code = _on_shards(shards, mesh, eqns, inputs, outputs)
             code = ir.flatten(code, differentiable=False)

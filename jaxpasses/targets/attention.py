@@ -82,7 +82,7 @@ def windows(length: int, eqns: Sequence[ir.Eqn], allowance: float) -> list[int]:
 def time_to_read(work: DecodingWork, target: Target) -> float:
     """The part of a trip that shrinks with the window."""
     eqns = dict.fromkeys(eqn for attention in work.attentions for eqn in attention)
-    return target.timing(work.loop.body).total(eqns) - target.starts_only.timing(work.loop.body).total(eqns)
+    return target.work(work.loop.body, eqns)
 
 
 def split(work: DecodingWork, given: Sequence[int] | None, room: float, target: Target) -> Split:
@@ -120,9 +120,7 @@ def _on_each_trip(work: DecodingWork, window: int, split: Split, target: Target)
 
 
 def _time_to_test(work: DecodingWork, target: Target) -> float:
-    masks = target.timing(work.loop.body).total(work.to_masks)
-    masks -= target.starts_only.timing(work.loop.body).total(work.to_masks)
-    return target.branch + _KERNELS_OF_A_TEST * target.kernel + masks
+    return target.branch + _KERNELS_OF_A_TEST * target.kernel + target.work(work.loop.body, work.to_masks)
 
 
 def _products(eqns: Sequence[ir.Eqn]) -> list[ir.Eqn]:

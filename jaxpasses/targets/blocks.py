@@ -122,9 +122,9 @@ def groups(work: TiledWork, seen: np.ndarray, most_groups: float, target: Target
 
 
 def _in_groups(work: TiledWork, groups: Sequence[np.ndarray], seen: np.ndarray, target: Target) -> Gain:
-    timing, starts = (one.timing(work.graph.jaxpr) for one in (target, target.starts_only))
+    timing = target.timing(work.graph.jaxpr)
     steps, share = [eqn for stage in work.stages for eqn in stage], sum(group.size for group in groups) / seen.size
-    tiled = _SLOWDOWN_OF_TILES * share * (timing.total(steps) - starts.total(steps))
+    tiled = _SLOWDOWN_OF_TILES * share * target.work(work.graph.jaxpr, steps)
     falling_back = len(work.stages) * (target.branch + _KERNELS_TO_FALL_BACK * target.kernel)
     cost = len(groups) * _starting_a_group(work, target) + falling_back + target.storing(work.outputs)
     return Gain(max(timing.total(work.replaced) - tiled, target.element), cost + timing.to_store(work.taken))

@@ -46,5 +46,5 @@ def trimming(
     timing, inputs = target.timing(graph.jaxpr), [var for var in ir.free_variables(eqns) if not expansion(var, graph)]
     cost = 2 * target.branch + _KERNELS_OF_A_MODEL * target.kernel
     cost += timing.to_store([*inputs, *results]) + target.traffic(results)
-    work = timing.total(cut) - target.starts_only.timing(graph.jaxpr).total(cut)
+    work = target.work(graph.jaxpr, cut)
     return Gain(max(min(work / 2, work - target.traffic(inputs)), target.element), cost, loss=cost)

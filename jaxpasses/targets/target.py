@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import statistics
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -54,6 +54,10 @@ class Target:
         if jaxpr not in self._timings:
             self._timings[jaxpr] = Timing(jaxpr, self)
         return self._timings[jaxpr]
+
+    def work(self, jaxpr: Any, eqns: Collection[ir.Eqn]) -> float:
+        """The part of these equations' time that shrinks with their arrays."""
+        return self.timing(jaxpr).total(eqns) - self.starts_only.timing(jaxpr).total(eqns)
 
     def traffic(self, atoms: Iterable[ir.Atom]) -> float:
         """The time to write these values to memory, or to read them."""

@@ -1,8 +1,6 @@
 """Compaction, narrowing and windows under explicit sharding."""
 
-import collections
 import contextlib
-import re
 from unittest import mock
 
 import decoders
@@ -10,13 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_close, count, mesh, normal
+from helpers import assert_close, collectives, count, mesh, normal
 from jax import P, lax
 from jax.sharding import AxisType
 
 from jaxpasses import explain, optimize, passes, targets
 
-COLLECTIVE = re.compile(r" (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)(?:-start)?\(")
 COMPACT, NARROW = passes.CompactLanes(chunk=2, max_share=0.5, min_gain=0), passes.NarrowSelects(min_gain=0)
 WINDOW = passes.WindowAttention(windows=[8, 32])
 X, W, FLAGS = normal(0, 32, 16), normal(1, 16, 16) / 4, np.arange(32) % 11 == 0
@@ -35,8 +32,7 @@ def check(one, fun, specs, *inputs, fires=True, is_set=True):
         got, want = ours(*args), plain(*args)
         assert_close(got, want)
         assert jax.tree.map(jax.typeof, got) == jax.tree.map(jax.typeof, want)
-    ours, plain = (collections.Counter(COLLECTIVE.findall(compiled.as_text())) for compiled in (ours, plain))
-    assert not ours - plain
+    assert not collectives(ours) - collectives(plain)
     return report.after
 
 

@@ -1,7 +1,9 @@
 """Small programs and structural checks that the tests share."""
 
+import collections
 import contextlib
 import inspect
+import re
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +19,7 @@ def normal(seed, *shape):
 
 X = normal(0, 64, 128)
 W = normal(1, 128, 128) / 11
+COLLECTIVE = re.compile(r" (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)(?:-start)?\(")
 
 
 def tower(x, weight=W):
@@ -28,6 +31,10 @@ def tower(x, weight=W):
 
 def mesh(kind=AxisType.Auto, shape=(4,), names=("i",)):
     return jax.make_mesh(shape, names, axis_types=(kind,) * len(shape), devices=jax.devices("cpu")[: np.prod(shape)])
+
+
+def collectives(compiled):
+    return collections.Counter(COLLECTIVE.findall(compiled.as_text()))
 
 
 def names(jaxpr):

@@ -101,7 +101,8 @@ class WindowAttention(Pass):
             return None
         body = site.graph.enter(ir.bodies(eqn)[-1])
         exps = [exp for exp in body.eqns if exp.primitive.name == "exp" and not site.rule.leaves_alone(exp)]
-        matches = [self._match(exp, body, set(hoisting.done_once(body))) for exp in exps]
+        fixed = hoisting.done_once(body)
+        matches = [self._match(exp, body, fixed) for exp in exps]
         decoding = Decoding.of(loop, site.graph, body, [one for one in matches if one and not one.attention.obstacle])
         if decoding is None:
             return None

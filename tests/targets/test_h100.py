@@ -50,7 +50,7 @@ REWRITTEN = {
     "SkipZeros": (programs.masked_training(65536, 4096), 1, None),
     "IndexOneHots": (programs.one_hot_lookup(4096, 32000), 0, ("flops", 0.01)),
     "ComputeParts": (programs.last_row(4096, 2048), 0, ("scratch", 0.1)),
-    "BlockAttention": (programs.banded(16, 8192), 0, ("scratch", 0.1)),
+    "BlockAttention": (programs.banded(16, 8192), 1, ("scratch", 0.1)),
     "HoistInvariants": (programs.cross_attention(2048), 0, None),
     "FunctionalizeConds": (programs.scalar_select(4096, 4096), 1, None),
     "MergeConds": (two_slow_conds(), 1, None),

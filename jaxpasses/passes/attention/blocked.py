@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -46,16 +47,7 @@ class Blocked:
         graph, outputs = self.tiling.graph, [var for var, _ in self.stage.outputs]
         sums = [lax.transpose(zeros_for_sums(var), reading_order(var, graph)) for var in outputs]
         is_done = ir.varying_like(jnp.zeros(len(seen), bool), [self.tiling.softmax.peak])
-        counts, narrower = seen.sum(1, dtype=jnp.int32), 0
-        for width in self.blocks.widths:
-            sums, is_done = self._loop((narrower < counts) & (counts <= width), width, seen, values, (sums, is_done))
-            narrower = width
-        first = 0
-        for keys in self.blocks.groups:
-            rows = Window(first, len(keys))
-            sums, is_exact = self._group(rows, keys, rows.take(seen, 0, len(seen)), values, sums)
-            is_done, first = rows.put(is_done, 0, is_exact | rows.take(is_done, 0, len(seen))), first + len(keys)
-        sums, _ = self._loop(~is_done, None, seen, values, (sums, is_done))
+        sums = (self._in_groups if self.blocks.groups else self._by_width)(seen, values, sums, is_done)
         restored = (lax.transpose(x, np.argsort(reading_order(var, graph))) for x, var in zip(sums, outputs))
         return [x.astype(ir.dtype(var)) for x, var in zip(restored, outputs)]
 
@@ -69,6 +61,30 @@ class Blocked:
             return [ir.with_weak_type(inner[var], False) for var, _ in self.stage.outputs]
 
         return lax.cond(seen.sum() <= most_blocks_to_gain(seen.size), lambda: self.run(seen, values), whole)
+
+    def _by_width(self, seen: Any, values: ir.Values, sums: Any, is_done: Any) -> Any:
+        counts, narrower = seen.sum(1, dtype=jnp.int32), 0
+        for width in self.blocks.widths:
+            sums, is_done = self._loop((narrower < counts) & (counts <= width), width, seen, values, (sums, is_done))
+            narrower = width
+        return self._loop(~is_done, None, seen, values, (sums, is_done))[0]
+
+    def _in_groups(self, seen: Any, values: ir.Values, sums: Any, is_done: Any) -> Any:
+        first = 0
+        for keys in self.blocks.groups:
+            rows = Window(first, len(keys))
+            sums, is_exact = self._group(rows, keys, rows.take(seen, 0, len(seen)), values, sums)
+            is_done, first = rows.put(is_done, 0, is_exact | rows.take(is_done, 0, len(seen))), first + len(keys)
+
+        def redo_failed(sums: Any) -> Any:
+            # A whole block on all keys can need more memory than a group.
+            pieces = math.gcd(self.blocks.queries, 2)
+            finer = dataclasses.replace(self, blocks=self.blocks._replace(queries=self.blocks.queries // pieces))
+            is_piece_done = jnp.repeat(is_done, pieces)
+            return finer._loop(~is_piece_done, None, seen, values, (sums, is_piece_done))[0]
+
+        # XLA copies a loop's operands into its layouts even if it makes no trip. The branch holds those copies.
+        return lax.cond(is_done.all(), lambda sums: sums, redo_failed, sums)
 
     def _loop(self, chosen: Any, width: int | None, seen: Any, values: ir.Values, start: Any) -> Any:
         size = self.blocks.queries
@@ -91,12 +107,18 @@ class Blocked:
     def _group(self, rows: Window, keys: np.ndarray, seen: Any, values: ir.Values, sums: Any) -> tuple[Any, Any]:
         """The new sums, and for each block whether its keys were enough."""
         size, numbers = self.blocks.queries, keys.astype(np.int32)
+        positions = np.arange(len(keys), dtype=np.int32) + rows.start, numbers
+        # Without a barrier XLA cuts out the keys of all groups in one kernel, and holds them all at once.
+        # In a `shard_map` it types the positions as varying like the sums, which the scores may not.
+        varying = ir.varying_axes(self.tiling.softmax.peak)
+        if rows.start and all(ir.varying_axes(var) == varying for var, _ in self.stage.outputs):
+            positions, sums = lax.optimization_barrier((positions, sums))
 
         def one_block(block: Any, keys: Any) -> tuple[list[Any], Any]:
             tiles = self._compute(_Place(Window(block * size, size), keys), values)
             return [tiles[tile] for tile in self.stage.outputs], self._is_exact(tiles)
 
-        tiles, is_exact = jax.vmap(one_block)(np.arange(len(keys), dtype=np.int32) + rows.start, numbers)
+        tiles, is_exact = jax.vmap(one_block)(*positions)
         # The keys were chosen by a sample of the mask.
         is_left_out = np.ones(seen.shape, bool)
         np.put_along_axis(is_left_out, keys, False, axis=1)

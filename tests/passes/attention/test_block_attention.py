@@ -4,8 +4,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from attending import BATCH, HIDINGS, LENGTH, MASKS, WIDTH, attend, valid
-from helpers import assert_agree, call, count, find, normal, refusal, rewritten
+from helpers import assert_agree, call, count, find, mesh, normal, per_branch, refusal, rewritten
 from jax import lax
+from jax.sharding import PartitionSpec as P
 
 from jaxpasses import explain, ir
 from jaxpasses.passes import BlockAttention
@@ -26,6 +27,7 @@ def has_all_scores(jaxpr):
     return any(ir.shape(exp.outvars[0])[-2:] == (LENGTH, LENGTH) for exp in find(jaxpr, "exp"))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "mask, hiding", [("causal", "select"), ("band", "bias"), ("documents", "scaled"), ("strictly_before", "select")]
 )
@@ -119,21 +121,40 @@ def test_on_a_gpu_a_fixed_mask_needs_a_loop_only_to_fall_back(mask, hiding):
         return attend(x, w, MASKS[mask](valid(1), 1), hiding, dropout=True) @ w
 
     after = rewritten(EAGER, forward, X, W, **ON_GPU)
-    assert (count(after, "while"), count(after, "cond")) == (1, 0) and not has_all_scores(after)
+    assert (count(after, "while"), count(after, "cond")) == (1, 1) and not has_all_scores(after)
+    assert per_branch(find(after, "cond")[0], "while") == [1, 0]
     assert_agree(EAGER, with_gradient(forward), (X, W), **ON_GPU)
 
 
-@pytest.mark.parametrize("groups", [1, 2, 3])
-def test_groups_give_whole_weights_and_survive_low_scores_and_a_wrong_sample(groups, monkeypatch):
+def force_groups(groups, monkeypatch):
+    """With two blocks of keys each, which is too few for a causal mask."""
+
     def cut(work, seen, *_):
         return [np.argsort(~run, axis=1, kind="stable")[:, :2] for run in np.array_split(seen, groups)]
 
+    monkeypatch.setattr("jaxpasses.targets.blocks.groups", cut)
+
+
+@pytest.mark.parametrize("scores_vary", [True, False])
+def test_groups_in_a_shard_map(scores_vary, monkeypatch):
+    def fun(x, v):
+        return jax.nn.softmax(jnp.where(np.tri(LENGTH, dtype=bool), x @ x.mT, -1e9)) @ v
+
+    force_groups(2, monkeypatch)
+    sharded = jax.shard_map(fun, mesh=mesh(), in_specs=(P("i") if scores_vary else P(), P("i")), out_specs=P("i"))
+    args = normal(0, 4 if scores_vary else 1, LENGTH, WIDTH), normal(1, 4, LENGTH, WIDTH)
+    assert count(rewritten(EAGER, sharded, *args, **ON_GPU), "optimization_barrier") == scores_vary
+    assert_agree(EAGER, sharded, args, **ON_GPU)
+
+
+@pytest.mark.parametrize("groups, block", [(1, 3), (2, 4), (3, 3)])
+def test_groups_give_whole_weights_and_survive_low_scores_and_a_wrong_sample(groups, block, monkeypatch):
     def fun(bias, x):
         weights = jax.nn.softmax(jnp.where(np.tri(LENGTH, dtype=bool), x @ x.mT + bias, -1e9))
         return weights @ x, weights
 
-    monkeypatch.setattr("jaxpasses.targets.blocks.groups", cut)
-    bias = normal(2, LENGTH, LENGTH)
+    force_groups(groups, monkeypatch)
+    one, bias = BlockAttention(block=block), normal(2, LENGTH, LENGTH)
     low = np.where(np.arange(LENGTH)[:, None] == 1, np.float32(-1e10), bias)
-    assert not has_all_scores(rewritten(EAGER, with_gradient(fun), bias, X, **ON_GPU))
-    assert_agree(EAGER, with_gradient(fun), (bias, X), (low, X), **ON_GPU)
+    assert not has_all_scores(rewritten(one, with_gradient(fun), bias, X, **ON_GPU))
+    assert_agree(one, with_gradient(fun), (bias, X), (low, X), **ON_GPU)

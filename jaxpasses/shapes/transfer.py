@@ -60,7 +60,7 @@ def resize(value: Any, read_as: Shape, fitted: Shape, result: Shape, *, may_stay
 @functools.lru_cache(maxsize=64)
 def _is_one_cpu(sharding: Any) -> bool:
     """Most arrays are there, and take the shortest way."""
-    is_single = isinstance(sharding, jax.sharding.SingleDeviceSharding) and sharding.is_fully_addressable
+    is_single = sharding.num_devices == 1 and not isinstance(sharding, NamedSharding) and sharding.is_fully_addressable
     return is_single and next(iter(sharding.device_set)).platform == "cpu"
 
 

@@ -34,7 +34,7 @@ BATCHES = [
     (cases.pure(around=cases.TRANSFORMED), 100),
     (cases.decoding, 25),
     (cases.partial, 150),
-    (cases.looping, 100),
+    (cases.looping(*programs.LOOPS), 100),
     (cases.masked, 100),
     (cases.attending, 30),
     (cases.pure(programs.shallow_programs), 400),

@@ -10,15 +10,17 @@ import jax
 import programs
 import pytest
 from helpers import assert_close
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
 
 from jaxpasses import Context, ir
 from jaxpasses.analysis import dependence
 
 BRANCHING = ["Simplify", "PruneSwitches", "FunctionalizeConds", "MergeConds"]
+MOST_BATCHES = 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "strategy, examples, expected, least",
     [
@@ -36,9 +38,10 @@ BRANCHING = ["Simplify", "PruneSwitches", "FunctionalizeConds", "MergeConds"]
             id="default_costs",
         ),
         pytest.param(cases.partial, 20, ["ComputeParts"], 12, id="parts"),
-        pytest.param(
-            cases.looping, 30, ["ExitEarly", "DropFinishedLanes", "HoistInvariants", "WriteInPlace"], 1, id="loops"
-        ),
+        pytest.param(cases.looping(*programs.ENDINGS), 16, ["ExitEarly"], 8, id="endings"),
+        pytest.param(cases.looping("uneven"), 4, ["DropFinishedLanes"], 1, id="uneven_loops"),
+        pytest.param(cases.looping("layers"), 4, ["HoistInvariants"], 1, id="layers"),
+        pytest.param(cases.looping("ring"), 6, ["WriteInPlace"], 1, id="rings"),
         pytest.param(cases.masked, 8, ["SkipZeros", "IndexOneHots"], 1, id="zeros"),
         pytest.param(cases.attending, 4, ["BlockAttention"], 1, id="attention"),
         pytest.param(cases.effectful, 50, ["OutlineSubgraphs", "MergeConds"], 3, id="effects"),
@@ -56,8 +59,12 @@ def test_random_programs(strategy, examples, expected, least):
     def check(case):
         fired.update(cases.check(case))
 
-    check()
-    assert min(fired[name] for name in expected) >= least, fired
+    # A seed's draws change with Hypothesis' release, so a batch that misses a pass is followed by another.
+    for number in range(MOST_BATCHES):
+        seed(number)(check)()
+        if not (seldom_fired := [name for name in expected if fired[name] < least]):
+            break
+    assert not seldom_fired, fired
 
 
 SOLVE = [("solve", 1, 1, 1)]
@@ -82,6 +89,7 @@ def test_rare_programs(program):
     assert "CompactLanes" in cases.check(cases.Case(program, inside=("vmap",)))
 
 
+@pytest.mark.slow
 @settings(max_examples=25, phases=[Phase.generate])
 @given(programs.pure_programs, st.sampled_from([p for p in cases.Case([]).passes if type(p).__name__ in BRANCHING]))
 def test_a_pass_run_alone_keeps_gradients(program, one):

@@ -130,24 +130,20 @@ def pure(program=programs.pure_programs, around=((),), **fixed):
     return cases()
 
 
+def _with_every_up_to(most, cases):
+    return st.builds(dataclasses.replace, cases, every=st.integers(1, most))
+
+
+def looping(*kinds):
+    around = [(), (), ("vmap",), ("vmap",), ("grad",)]
+    return _with_every_up_to(3, pure(programs.looping_programs(kinds), around))
+
+
 BATCHED = [("vmap",), ("vmap",), ("grad", "vmap")]
 TRANSFORMED = [("vmap",), ("grad",), ("grad", "vmap")]
 partial = pure(programs.partial_programs, [(), (), ("grad",), ("vmap",)], payload="int32")
-masked = st.builds(
-    lambda case, every: dataclasses.replace(case, every=every),
-    pure(programs.masked_programs, [(), (), ("grad",)], payload="int32"),
-    st.integers(1, 4),
-)
-attending = st.builds(
-    lambda case, every: dataclasses.replace(case, every=every),
-    pure(programs.attending_programs, payload="int32"),
-    st.integers(1, 4),
-)
-looping = st.builds(
-    lambda case, every: dataclasses.replace(case, every=every),
-    pure(programs.looping_programs, [(), (), ("vmap",), ("vmap",), ("grad",)]),
-    st.integers(1, 3),
-)
+masked = _with_every_up_to(4, pure(programs.masked_programs, [(), (), ("grad",)], payload="int32"))
+attending = _with_every_up_to(4, pure(programs.attending_programs, payload="int32"))
 effectful = _cases(
     programs.effectful_programs, has_effects=st.just(True), has_state=st.booleans(), entry=st.just("call")
 )

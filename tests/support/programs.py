@@ -136,18 +136,20 @@ attending_programs = st.builds(
     attending.statements,
     st.booleans(),
 )
-endings = st.tuples(
-    st.sampled_from(["freeze", "mask", "schedule", "settle", "uneven", "layers", "ring"]), blocks(arithmetic, 0)
-)
-looping_programs = st.builds(
-    lambda loop, guard: [("cond", guard, [loop], []) if guard else loop],
-    endings,
-    st.one_of(st.none(), st.none(), common),
-)
 guarded_effects = st.tuples(st.just("cond"), common, blocks(effects, 0), st.just([]))
 effectful_programs = blocks(arithmetic | effects, 2) | st.lists(
     st.one_of(effects, effects, arithmetic, guarded_effects), min_size=6, max_size=14
 )
+ENDINGS = "freeze", "mask", "schedule", "settle"
+LOOPS = *ENDINGS, "uneven", "layers", "ring"
+
+
+def looping_programs(kinds):
+    return st.builds(
+        lambda loop, guard: [("cond", guard, [loop], []) if guard else loop],
+        st.tuples(st.sampled_from(kinds), blocks(arithmetic, 0)),
+        st.one_of(st.none(), st.none(), common),
+    )
 
 
 class Log(list):
@@ -226,7 +228,7 @@ class Machine:
                 return carry[1]
             case "scan" | "while", block:
                 return lax.scan(lambda c, i: (self.with_m(i).run(block, c), None), values, jnp.arange(3))[0]
-            case "freeze" | "mask" | "schedule" | "settle" | "uneven" | "layers" | "ring" as kind, block:
+            case kind, block if kind in LOOPS:
                 return getattr(loops, kind)(self, block, values)
             case "checkpoint", block if not self.refs:
                 return jax.checkpoint(later(block))()

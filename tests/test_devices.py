@@ -27,6 +27,7 @@ def test_the_programs_cover_every_pass():
     assert {*firing.PROGRAMS, "DEFAULT"} == {*passes.__all__}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("sharding", ["automatic", "automatic_columns", "explicit", "shard_map"])
 @pytest.mark.parametrize("name", firing.PROGRAMS)
 def test_shardings_are_kept_and_no_collective_is_added(name, sharding):
@@ -49,6 +50,7 @@ def test_shardings_are_kept_and_no_collective_is_added(name, sharding):
         assert (report.after is not report.before) == (sharding == "shard_map" or name not in NEED_SHARD_MAP)
 
 
+@pytest.mark.slow
 def test_two_processes_build_the_same_programs():
     with socket.create_server(("127.0.0.1", 0)) as server:
         address = f"127.0.0.1:{server.getsockname()[1]}"

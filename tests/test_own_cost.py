@@ -1,6 +1,7 @@
 """What `optimize` itself takes: work, stack, memory and compilations. `scripts/scaling.py` gives times."""
 
 import concurrent.futures
+import cProfile
 import gc
 import pathlib
 import subprocess
@@ -20,6 +21,7 @@ from jaxpasses import Context, explain, ir, optimize, passes
 from jaxpasses.pipeline import Pipeline
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name, rewriter",
     [
@@ -33,20 +35,12 @@ from jaxpasses.pipeline import Pipeline
 )
 def test_the_number_of_python_calls_grows_linearly(name, rewriter):
     def calls(equations):
-        jaxpr, count = scaling.traced(scaling.PROGRAMS[name], equations), [0]
-
-        def counter(*_):
-            count[0] += 1
-
-        context = Context("cpu", differentiable=False)
-        sys.setprofile(counter)
-        try:
+        jaxpr, context = scaling.traced(scaling.PROGRAMS[name], equations), Context("cpu", differentiable=False)
+        with cProfile.Profile() as profile:
             Pipeline.create(None, strict=False, verify=False).run(jaxpr, context)
-        finally:
-            sys.setprofile(None)
         applied = {remark.pass_name for remark in context.remarks if remark.applied}
         assert rewriter in applied if rewriter else not applied
-        return count[0]
+        return sum(entry.callcount for entry in profile.getstats())
 
     assert calls(2000) <= 1.2 * 2 * calls(1000)
 
@@ -63,6 +57,7 @@ def nested(depth, predicate):
     return lambda level, x: ir.evaluate(jaxpr, [level, x])[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("predicate", [lambda n, i: n > i, lambda n, i: n > 0, lambda n, i: (n + i) % 101 != 0])
 def test_conds_nested_100_deep(predicate):
     fun = nested(100, predicate)
@@ -115,6 +110,7 @@ optimize(firing.per_lane, dynamic={"x": "n, _"})(*firing.ARGS)
 """
 
 
+@pytest.mark.slow
 def test_the_persistent_cache_hits_in_another_process(tmp_path, monkeypatch):
     def events(seed):
         monkeypatch.setenv("PYTHONHASHSEED", seed)

@@ -3,6 +3,7 @@
 import pathlib
 import re
 
+import pytest
 from mypy import api
 
 PROGRAM = """
@@ -26,6 +27,7 @@ Model().method("wrong")
 """
 
 
+@pytest.mark.slow
 def test_wrong_calls_are_the_only_errors(monkeypatch, tmp_path):
     monkeypatch.chdir(pathlib.Path(__file__).parents[2])
     # Not `-c`, whose module `__main__` joins an import cycle wherever IPython is installed.

@@ -20,7 +20,7 @@ COLUMNS = Layout((1, 0))
 
 
 def by_columns():
-    return Format(COLUMNS, jax.sharding.SingleDeviceSharding(jax.devices()[0]))
+    return Format(COLUMNS, jax.device_put(0, jax.devices()[0]).sharding)
 
 
 @pytest.mark.parametrize("name", firing.PROGRAMS)
@@ -38,6 +38,7 @@ def test_a_pass_works_under_every_check_at_once(name):
         assert one(jaxpr, Context("cpu", differentiable=False)) is not jaxpr
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", firing.PROGRAMS)
 def test_a_function_that_enables_64_bits_for_itself(name):
     one, fun = firing.PROGRAMS[name]

@@ -130,6 +130,7 @@ def test_costs_go_to_their_lines_and_count_a_loops_trips():
     assert max(lines.values(), key=lambda row: row.before.most).after.least == 0
 
 
+@pytest.mark.slow
 def test_a_large_program_stays_small_in_a_notebook_and_whole_in_a_file(tmp_path):
     def fun(flag, x):
         y = x

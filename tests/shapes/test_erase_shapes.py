@@ -57,11 +57,13 @@ def trimmed(padded, shape):
     return kept
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", sized.FUNCTIONS)
 def test_results_agree_and_the_size_is_confirmed(name):
     check(sized.FUNCTIONS[name], [1, 7, 12])
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(st.lists(st.sampled_from(list(sized.STEPS)), min_size=2, max_size=4), st.booleans(), st.integers(2, 9))
 def test_random_programs(steps, differentiated, n):

@@ -56,6 +56,7 @@ SIZES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(SIZES, st.sampled_from([7, 46_341, 65_537, 176_400]))
 def test_random_arithmetic_on_large_sizes(size, n):

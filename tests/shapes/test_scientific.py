@@ -22,6 +22,7 @@ def assert_shared(fun, inputs):
     assert_close(results[0], jax.jit(fun)(inputs[0]))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_values_and_gradients(name):
     def summed(t):

@@ -31,6 +31,7 @@ def program(mask="causal", work="dense", form="two", loop="scan", step="next"):
     return lambda x, n: sampled(x, W, n, mask, "select", work, form, loop, step)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "options",
     [

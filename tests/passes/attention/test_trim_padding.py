@@ -16,6 +16,7 @@ def program(mask="keys", work="dense", form="two", end="pooled"):
     return lambda x, w, n: padded(x, w, n, mask, "bias", work, form, end)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "options",
     [

@@ -55,6 +55,7 @@ def check(fun, inputs, **options):
     return after
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", SOFTMAXES)
 def test_spellings_of_the_mask(name):
     fun = functools.partial(einsums, weigh=SOFTMAXES[name])
@@ -187,6 +188,7 @@ AFTER_THE_MASK = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", AFTER_THE_MASK)
 @pytest.mark.parametrize(
     "hide", [lambda s, m: jnp.where(m, s, -1e9), lambda s, m: jnp.where(m, s, -np.inf), lambda s, m: s - 1e9 * ~m]

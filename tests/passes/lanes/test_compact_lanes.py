@@ -90,6 +90,7 @@ SPELLINGS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_runs_the_arm_on_chunks(name):
     after = check(SPELLINGS[name])
@@ -188,6 +189,7 @@ def test_a_callback_in_the_arm_still_sees_every_lane():
     assert "pure_callback" in names(check(fun))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["vmapped_where", "vmapped_cond", "nested_vmaps"])
 def test_derivatives(name):
     fun = SPELLINGS[name]

@@ -47,6 +47,7 @@ def check(fun, *args, shapes=(BHSD,)):
     assert_equivalent(fun, *args)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("write", "read"), [*((w, "einsums") for w in WRITES), *(("slice", r) for r in list(READS)[1:])]
 )

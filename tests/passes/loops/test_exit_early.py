@@ -107,6 +107,7 @@ FUNCTIONS = [done_flags, float_mask, derived_flag, in_a_cond, lengths, mask_in_t
 FUNCTIONS += [settling_with_a_run_time_count, lambda x, ends: done_flags(x, ends, reverse=True)]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("every", [1, 4])
 @pytest.mark.parametrize("fun", FUNCTIONS)
 def test_it_ends_soon_after_the_last_lane(fun, every):

@@ -93,6 +93,7 @@ PRODUCERS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("reader", ["window", "run_time", "rows", "one_per_batch"])
 @pytest.mark.parametrize("name", PRODUCERS)
 def test_producers(name, reader):
@@ -129,6 +130,7 @@ CROPS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("crop", CROPS)
 @pytest.mark.parametrize("name", SLIDING)
 def test_halos(name, crop):

@@ -27,6 +27,7 @@ def stacked(jaxpr):
     return [ir.shape(var) for eqn in find(jaxpr, "scan") for var in eqn.outvars if ir.shape(var)[:1] == (20,)]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("width", [6, 6000])
 @pytest.mark.parametrize("name", READERS)

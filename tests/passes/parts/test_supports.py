@@ -44,6 +44,7 @@ def gradient_of(fun):
     return jax.value_and_grad(lambda *args: jnp.sin(fun(*args)).sum(), (0, 1))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("reader", READERS)
 def test_both_passes_run_on_the_part(reader, model):

@@ -20,7 +20,8 @@ COLUMNS = Layout((1, 0))
 
 
 def by_columns():
-    return Format(COLUMNS, jax.device_put(0, jax.devices()[0]).sharding)
+    with jax.ensure_compile_time_eval():
+        return Format(COLUMNS, jax.device_put(0, jax.devices()[0]).sharding)
 
 
 @pytest.mark.parametrize("name", firing.PROGRAMS)

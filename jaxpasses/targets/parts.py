@@ -30,6 +30,9 @@ _LARGEST_RANKED_SHARE = 1 / 4
 _TO_RANK, _TO_SIFT = 60, 100
 # A branch on every trip of a scan must spare this many times its own cost.
 _LEAST_GAIN_OF_A_BRANCH = 2
+# XLA fuses a changed program of tiny arrays differently, which moves its time by this share either way.
+_CHANCE_OF_FUSION = 0.05
+_MOSTLY_STARTS = 0.8
 # A missed remark is for at least this share of a body's time. That time is sought this many steps back.
 _NOTABLE_SHARE, _STEPS_BACK = 0.1, 16
 
@@ -132,6 +135,12 @@ def _time_for_row(loop: ir.Loop, row: int, target: Target) -> float:
     own = results.pop(len(loop.carries) + row)
     nodes = order.ancestors(order.producers([own])) - order.ancestors(order.producers(results))
     return target.timing(loop.body).total(order.eqns[node] for node in nodes)
+
+
+def is_negligible(price: Callable[[Target], Gain], share: Callable[[float], float], target: Target) -> bool:
+    """Whether all that is saved is to start a few of a program's kernels. `share` is of the program's time."""
+    saving = price(target).saving
+    return 0 < share(saving) < _CHANCE_OF_FUSION and price(target.starts_only).saving > _MOSTLY_STARTS * saving
 
 
 def is_notable(price: Callable[[Target], Gain], graph: Graph, target: Target) -> bool:

@@ -284,3 +284,16 @@ def test_a_convolution_that_moves_into_a_branch_gets_its_features_last():
         "[b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f],"
     }
     assert_close(fast(*args), jax.value_and_grad(loss, (0, 1))(*args))
+
+
+@pytest.mark.parametrize("other_steps, is_rewritten", [(1, True), (200, False)])
+def test_sparing_a_few_of_many_tiny_kernels_is_left_to_xla(other_steps, is_rewritten):
+    def turn(x, w, steps):
+        for _ in range(steps):
+            x = jnp.tanh(x @ w)
+        return x
+
+    def fun(x, y, w):
+        return jnp.stack([turn(x, w, other_steps), turn(y, w, 4)])[0]
+
+    assert bool(applied(fun, floats(32, 3), floats(32, 3), floats(3, 3))) == is_rewritten

@@ -74,9 +74,11 @@ def _plan(site: Site, known: Supports) -> Plan:
 
 
 def _rewrites(plan: Plan, site: Site) -> Iterator[Proposal]:
-    for group in _groups(plan):
-        if not any(_is_work(site.graph.eqns[node]) for node in group):
-            continue
+    groups = [group for group in _groups(plan) if any(_is_work(site.graph.eqns[node]) for node in group)]
+    together = functools.partial(_price, plan, [node for group in groups for node in group])
+    if groups and site.rule.min_gain and prices.is_negligible(together, site.share_of_program, site.target):
+        return
+    for group in groups:
         price = functools.partial(_price, plan, group)
         if price(site.target).pays(site.rule.min_gain) or prices.is_notable(price, site.graph, site.target):
             yield _rewrite(dataclasses.replace(plan, cuts={node: plan.cuts[node] for node in group}), price, site)

@@ -297,3 +297,12 @@ def test_sparing_a_few_of_many_tiny_kernels_is_left_to_xla(other_steps, is_rewri
         return jnp.stack([turn(x, w, other_steps), turn(y, w, 4)])[0]
 
     assert bool(applied(fun, floats(32, 3), floats(32, 3), floats(3, 3))) == is_rewritten
+
+
+@pytest.mark.parametrize("rows, width, hidden", [(4096, 128, 512), (65536, 64, 64), (512, 1024, 1024)])
+def test_gathered_rows_of_a_network_run_at_once_and_not_as_experts(rows, width, hidden):
+    def fun(x, up, down, chosen):
+        return (jnp.tanh(x @ up) @ down)[chosen]
+
+    args = floats(rows, width), floats(width, hidden), floats(hidden, 10), floats(64, dtype=jnp.int32)
+    assert applied(fun, *args) == {"ComputeParts"}

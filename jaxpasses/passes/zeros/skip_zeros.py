@@ -18,6 +18,7 @@ from jaxpasses import ir
 from jaxpasses.analysis import families, masks
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.marks import ALL_LANES, ATTENTION_WINDOW, FLAGGED_LANES, FLAGGED_ROWS, SPLIT_LOOP, is_usually_on
+from jaxpasses.analysis.maskings import Ties
 from jaxpasses.analysis.masks import Mask
 from jaxpasses.analysis.vanishing import PRODUCTS
 from jaxpasses.passes.zeros import placing
@@ -115,10 +116,15 @@ def _is_ours(plan: Plan) -> bool:
     grid = plan.grid
     if not plan.stages or not grid.mask.is_named or grid.picks:
         return bool(plan.stages)
+
+    def size_in_a_group(atom: ir.Atom, ties: Ties) -> int:
+        return ir.size(atom) // (grid.groups if any(map(grid.is_group, ties)) else 1)
+
     for cut in plan.cuts.values():
         if cut.eqn.primitive.name in PRODUCTS - {"mul"}:
+            # A batch's rows can pass for groups too, but each is smaller than the weights that they share.
             (_, rows), (_, weights) = sorted(
-                cut.operands, key=lambda part: (not grid.has_rows(part[1]), ir.size(part[0]))
+                cut.operands, key=lambda part: (not grid.has_rows(part[1]), size_in_a_group(*part))
             )
             is_expert = any(map(grid.is_group, weights)) and not grid.has_rows(weights)
             if is_expert and not any(map(grid.is_group, rows)):

@@ -51,6 +51,9 @@ class Grid:
     def is_row(self, tie: Tie | None) -> bool:
         return tie is not None and not self.is_group(tie)
 
+    def has_groups(self, ties: Ties) -> bool:
+        return any(map(self.is_group, ties))
+
     def has_rows(self, ties: Ties) -> bool:
         return any(map(self.is_row, ties))
 
@@ -62,8 +65,8 @@ class Grid:
         if masking.mask != self.mask or masking.picks != self.picks:
             return None
         ties = self.own(masking.ties)
-        has_group = positions(tie for tie in ties if self.is_group(tie)) == self.groups
-        return ties if has_group and positions(ties) == self.size else None
+        covers_groups = positions(tie for tie in ties if self.is_group(tie)) == self.groups
+        return ties if covers_groups and positions(ties) == self.size else None
 
     def flags(self, values: ir.Values, exceptions: Iterable[tuple[ir.Var, Ties]]) -> Any:
         """A matrix of groups by rows."""

@@ -118,16 +118,17 @@ def _is_ours(plan: Plan) -> bool:
         return bool(plan.stages)
 
     def size_in_a_group(atom: ir.Atom, ties: Ties) -> int:
-        return ir.size(atom) // (grid.groups if any(map(grid.is_group, ties)) else 1)
+        return ir.size(atom) // (grid.groups if grid.has_groups(ties) else 1)
 
     for cut in plan.cuts.values():
         if cut.eqn.primitive.name in PRODUCTS - {"mul"}:
-            # A batch's rows can pass for groups too, but each is smaller than the weights that they share.
+            # A batch can pass for groups too. Only size tells them apart, so an item that is larger than the
+            # shared weights, such as a whole sequence, counts as an expert.
             (_, rows), (_, weights) = sorted(
                 cut.operands, key=lambda part: (not grid.has_rows(part[1]), size_in_a_group(*part))
             )
-            is_expert = any(map(grid.is_group, weights)) and not grid.has_rows(weights)
-            if is_expert and not any(map(grid.is_group, rows)):
+            is_expert = grid.has_groups(weights) and not grid.has_rows(weights)
+            if is_expert and not grid.has_groups(rows):
                 return True
     return False
 

@@ -8,8 +8,10 @@ import argparse
 import atexit
 import builtins
 import importlib.machinery
+import io
 import os
 import pathlib
+import pkgutil
 import runpy
 import sys
 import types
@@ -26,10 +28,7 @@ def main() -> None:
     else:
         sys.meta_path.insert(0, _AfterImport(lambda: _start(options)))
     try:
-        if options.is_module:
-            runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
-        else:
-            _run_script(os.path.abspath(sys.argv[0]))
+        _run(sys.argv[0], options.is_module)
     except BaseException:
         sys.excepthook = _without_own_frames(sys.excepthook)
         raise
@@ -47,7 +46,7 @@ def _parse_arguments() -> argparse.Namespace:
         del options.command[0]
     if not options.command:
         parser.error("name a script to run, or a module after -m")
-    if not options.is_module and not os.path.isfile(options.command[0]):
+    if not options.is_module and not os.path.exists(options.command[0]):
         parser.error(f"there is no file {options.command[0]!r}")
     if options.report:
         # The script may change the directory, and may run for hours before the report is written.
@@ -59,14 +58,24 @@ def _parse_arguments() -> argparse.Namespace:
     return options
 
 
-def _run_script(path: str) -> None:
-    """As Python does. `runpy.run_path` would set `sys.argv[0]`, `sys.path` and `__main__` otherwise."""
-    script = sys.modules["__main__"] = types.ModuleType("__main__")
-    loader = importlib.machinery.SourceFileLoader("__main__", path)
-    vars(script).update(__file__=path, __loader__=loader, __cached__=None, __builtins__=builtins)
-    if not sys.flags.safe_path:
-        sys.path[0] = os.path.dirname(os.path.realpath(path))
-    exec(compile(pathlib.Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(script))
+def _run(target: str, is_module: bool) -> None:
+    """As Python does. The public functions of `runpy` take `__main__` away too early, and change `sys.argv`."""
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    vars(main).update(__builtins__=builtins)
+    run_as_main = runpy._run_module_as_main  # type: ignore[attr-defined]  # what the interpreter itself calls
+    path = os.path.abspath(target)
+    if is_module:
+        run_as_main(target)
+    elif pkgutil.get_importer(path):  # a folder or an archive
+        sys.path[: 0 if sys.flags.safe_path else 1] = [path]
+        run_as_main("__main__", alter_argv=False)
+    else:
+        loader = importlib.machinery.SourceFileLoader("__main__", path)
+        vars(main).update(__file__=path, __loader__=loader, __cached__=None)
+        if not sys.flags.safe_path:
+            sys.path[0] = os.path.dirname(os.path.realpath(path))
+        source = pathlib.Path(path).read_bytes()
+        exec(pkgutil.read_code(io.BytesIO(source)) or compile(source, path, "exec", dont_inherit=True), vars(main))
 
 
 class _AfterImport:

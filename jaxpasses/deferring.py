@@ -48,7 +48,9 @@ class Deferring:
             weakref.finalize(fun, cls._made.pop, id(fun), None)
         made = cls._made.setdefault(id(fun), collections.deque(maxlen=_MOST_VARIANTS))
         for old_state, old in tuple(made):
-            if old_state == state and old.pipeline.has_options_of(pipeline) and old._options == jit_options:
+            # No finalizer runs once the interpreter exits, so the id may be a dead function's.
+            is_same_function = old._fun() is fun and old_state == state
+            if is_same_function and old.pipeline.has_options_of(pipeline) and old._options == jit_options:
                 return old
         made.append((state, new))
         return new

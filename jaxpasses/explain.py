@@ -90,7 +90,7 @@ def explain(
 def _rewrite(jaxpr: ir.Jaxpr, pipeline: Pipeline, context: Context, watch: Watcher) -> ir.Jaxpr | None:
     """What lowering would make of `jaxpr` and of the optimized functions that it calls, if that is anything new."""
     jaxpr = ir.absorb_deferred_calls(jaxpr, pipeline.absorbs)
-    outer = pipeline.run(jaxpr, dataclasses.replace(context, strict=pipeline.strict), watch)
+    outer = pipeline.run(jaxpr, dataclasses.replace(context, strict=pipeline.keeps_nans), watch)
     whole = ir.replace_deferred_calls(outer, lambda body, own: _rewrite(body, own, context, lambda *_: None))
     if whole is not outer:
         watch("nested optimize", whole)

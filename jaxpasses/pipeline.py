@@ -65,6 +65,11 @@ class Pipeline:
         """The passes that may change what the program means."""
         return tuple(itertools.filterfalse(_only_speeds_up, self.passes))
 
+    @property
+    def keeps_nans(self) -> bool:
+        """JAX's own checks must see what they see under jit."""
+        return self.strict or ir.checks_nans()
+
     def has_options_of(self, other: Pipeline) -> bool:
         return (self.passes, self.strict, self.verify) == (other.passes, other.strict, other.verify)
 
@@ -75,29 +80,40 @@ class Pipeline:
         return other.strict == self.strict and other.passes == self.passes and all(map(_only_speeds_up, self.passes))
 
     def for_lowering(self, jaxpr: ir.Jaxpr, platform: str, device_count: int, in_loop: bool) -> ir.Jaxpr:
-        context = Context(platform, device_count, self.strict, differentiable=False, _in_callers_loop=in_loop)
+        context = Context(platform, device_count, self.keeps_nans, differentiable=False, _in_callers_loop=in_loop)
         before = ir.absorb_deferred_calls(jaxpr, self.absorbs)
         after = self.run(before, context)
+        if after is not before and not context.strict:
+            ir.forget_when_nans_are_checked()
         for listener in tuple(LISTENERS):
             listener(self, before, after, context)
         return after
 
     def for_interpreter(self, jaxpr: ir.Jaxpr) -> ir.Jaxpr:
         """Under an outer derivative a branch may cost time, so only passes that change meaning run."""
-        context = Context(strict=self.strict)
+        context = Context(strict=self.keeps_nans)
         for one in self.required:
             jaxpr = self._apply(one, jaxpr, context)
         return jaxpr
 
     def run(self, original: ir.Jaxpr, context: Context, watch: Watcher = lambda *_: None) -> ir.Jaxpr:
         jaxpr = original = ir.absorb_deferred_calls(original, self.absorbs)
+        reported = len(context.remarks)
         gained = all(isinstance(one, passes.Simplify) for one in self.passes)
         with ir.collector_paused(), memo.remembering():
             for repeatable, group in itertools.groupby(self.passes, _only_speeds_up):
                 jaxpr, changed = self._repeat(list(group), _MAX_ROUNDS if repeatable else 1, jaxpr, context, watch)
                 gained |= changed
             # With nothing gained, XLA gets exactly what jit would give it.
-            return Repairs()(jaxpr, context) if gained else original
+            if not gained:
+                return original
+            # XLA might miscompile new code that could not be repaired.
+            repaired = self._attempt(Repairs(), jaxpr, context, is_optional=True)
+            if repaired is not None:
+                return repaired
+            # What changes the program's meaning must stay.
+            del context.remarks[reported:]
+            return functools.reduce(lambda jaxpr, one: self._apply(one, jaxpr, context), self.required, original)
 
     def _repeat(
         self, group: Sequence[Pass], rounds: int, jaxpr: ir.Jaxpr, context: Context, watch: Watcher
@@ -114,6 +130,11 @@ class Pipeline:
         return jaxpr, gained
 
     def _apply(self, one: Pass, jaxpr: ir.Jaxpr, context: Context) -> ir.Jaxpr:
+        result = self._attempt(one, jaxpr, context, is_optional=_only_speeds_up(one))
+        return jaxpr if result is None else result
+
+    def _attempt(self, one: Pass, jaxpr: ir.Jaxpr, context: Context, *, is_optional: bool) -> ir.Jaxpr | None:
+        """None if an optional pass has failed."""
         name, reported, start = name_of(one), len(context.remarks), time.perf_counter()
         try:
             result = one(jaxpr, dataclasses.replace(context, pass_name=name))
@@ -122,7 +143,7 @@ class Pipeline:
                 if self.verify:
                     ir.check_well_formed(result)
         except Exception as error:
-            if self.verify or not _only_speeds_up(one):
+            if self.verify or not is_optional:
                 error.add_note(f"in the pass {name}, while optimizing the function at {self.origin}")
                 raise
             del context.remarks[reported:]
@@ -130,7 +151,7 @@ class Pipeline:
                 self._warned.add(name)
                 failure = f"{name} failed on the function at {self.origin} and was left out"
                 warnings.warn(f"jaxpasses: {failure}. {type(error).__name__}: {error}", stacklevel=1)
-            return jaxpr
+            return None
         outcome = "no change" if result is jaxpr else "changed"
         logging.vlog(2, "jaxpasses: %s took %.3f s, %s", name, time.perf_counter() - start, outcome)
         return result

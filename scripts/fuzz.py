@@ -3,7 +3,8 @@
     pip install -e ".[test]"
     python scripts/fuzz.py [--programs 10000] [--seed 0] [--workers 2]
 
-A failure is shrunk, and printed as a `Case` that `tests/support/cases.py` can check again. It then exits with 1.
+A failure is shrunk, and printed as a `Case` that `cases.py` or `surroundings.py` in `tests/support` can check
+again. It then exits with 1.
 Interrupt it to get the counts so far.
 """
 
@@ -24,6 +25,7 @@ import cases
 import hypothesis
 import programs
 import quick_compiles  # noqa: F401
+import surroundings
 
 from jaxpasses import passes
 
@@ -31,6 +33,7 @@ from jaxpasses import passes
 BATCHES = [
     (cases.pure(), 200),
     (cases.effectful, 300),
+    (surroundings.drawn(), 300),
     (cases.pure(around=cases.TRANSFORMED), 100),
     (cases.decoding, 25),
     (cases.partial, 150),
@@ -61,7 +64,7 @@ def run_batch(seed, shrink):
     )
     @hypothesis.given(strategy)
     def check(case):
-        changed[repr(case)] = cases.check(case)
+        changed[repr(case)] = (surroundings if isinstance(case, surroundings.Case) else cases).check(case)
 
     try:
         check()

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import zipapp
 
 import pytest
 
@@ -77,3 +78,57 @@ def test_a_failure_reads_as_under_python(python, script):
 def test_bad_commands_name_the_cause(python, args, cause):
     done = python("-m", "jaxpasses", *args)
     assert done.returncode != 0 and cause in done.stderr and not done.stdout
+
+
+@pytest.mark.parametrize("target", ["app", "app.pyz"])
+def test_a_folder_and_an_archive_run_as_under_python(python, tmp_path, target):
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app" / "__main__.py").write_text(ABOUT)
+    zipapp.create_archive(tmp_path / "app", tmp_path / "app.pyz")
+    done = python("-m", "jaxpasses", target, "a")
+    assert (done.returncode, done.stdout) == (0, python(target, "a").stdout)
+
+
+def test_a_module_stays_main_after_its_last_line(python):
+    script = "import atexit, pickle\nclass Point: pass\natexit.register(lambda: print(len(pickle.dumps(Point())) > 0))"
+    assert python("-m", "jaxpasses", "-m", "tool", script=script).stdout == "True\n"
+
+
+def test_optimize_works_while_the_interpreter_exits(python):
+    """Finalizers have stopped by then, and no thread can start."""
+    script = """
+import atexit
+
+@atexit.register
+def last():
+    print([int(optimize(lambda x: x * k)(2)) for k in range(6)], count(np.ones(500, np.int32)))
+
+import numpy as np
+from jaxpasses import optimize
+count = optimize(lambda x: x.sum(), dynamic="n")
+count(np.ones(2, np.int32))
+"""
+    done = python("tool.py", script=script)
+    assert done.stdout == "[0, 2, 4, 6, 8, 10] 500\n", done.stderr
+
+
+def test_private_modules_that_jax_lacks_cost_only_their_features(python):
+    script = """
+import importlib, jax.numpy as jnp
+found = importlib.import_module
+
+def without_private(name, *args):
+    if name.startswith("jax.") and "._" in name:
+        raise ImportError(name)
+    return found(name, *args)
+
+importlib.import_module = without_private
+from jaxpasses import optimize
+from jaxpasses.ir import private
+x = jnp.ones((256, 256))
+fun = optimize(lambda flag, x: jnp.where(flag, x @ x @ x, x))
+print(private.checkify_rules, "stablehlo.case" in fun.lower(False, x).as_text(), fun(False, x).sum())
+print(optimize(lambda x: 2 * x, dynamic="n")(x[0, :3]))
+"""
+    done = python("tool.py", script=script)
+    assert done.stdout == "None True 65536.0\n[2. 2. 2.]\n", done.stderr

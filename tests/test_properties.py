@@ -9,6 +9,7 @@ import cases
 import jax
 import programs
 import pytest
+import surroundings
 from helpers import assert_close
 from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
@@ -65,6 +66,19 @@ def test_random_programs(strategy, examples, expected, least):
         if not (seldom_fired := [name for name in expected if fired[name] < least]):
             break
     assert not seldom_fired, fired
+
+
+@pytest.mark.slow
+def test_functions_from_the_census_in_random_surroundings():
+    fired = collections.Counter()
+
+    @settings(max_examples=40, phases=[Phase.generate], report_multiple_bugs=False)
+    @given(surroundings.drawn())
+    def check(case):
+        fired.update(surroundings.check(case))
+
+    check()
+    assert fired["ComputeParts"] and fired["CompactLanes"], fired
 
 
 SOLVE = [("solve", 1, 1, 1)]

@@ -6,7 +6,7 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Literal
 
 import jax.numpy as jnp
@@ -63,16 +63,16 @@ class Choice:
         return 1 - case if negated else case
 
 
-def choices_by_predicate(graph: Graph, *, strict: bool = False) -> list[list[Choice]]:
+def choices_by_predicate(graph: Graph, keeps_nans: Callable[[ir.Eqn], bool]) -> list[list[Choice]]:
     """The choices on each scalar predicate, in source order. Predicates come latest first.
 
-    With `strict`, those that could hide a NaN form groups of their own.
+    Those that could hide a NaN that must be kept form groups of their own.
     """
     groups: dict[Hashable, list[Choice]] = collections.defaultdict(list)
     for node, eqn in enumerate(graph.eqns):
         may_choose = eqn.primitive.name in ("cond", "select_n") or (eqn.outvars and graph.zero_where(eqn.outvars[0]))
         if may_choose and (choice := _recognize(node, graph)):
-            groups[choice.predicate, len(choice.arms), strict and choice.drops_nan].append(choice)
+            groups[choice.predicate, len(choice.arms), choice.drops_nan and keeps_nans(eqn)].append(choice)
     return latest_first(groups.values(), graph)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 
 from jaxpasses import ir
 from jaxpasses.analysis import effects, families
@@ -39,7 +40,17 @@ class Copies:
     def once(self, atom: ir.Atom, values: ir.Values) -> Any:
         """A traced value, with size 1 along the axes where it only repeats itself."""
         sizes = [1 if self[atom].get(axis) == size else size for axis, size in enumerate(ir.shape(atom))]
-        return corner(jnp.asarray(values.read(atom)), sizes)
+        value = corner(jnp.asarray(values.read(atom)), sizes)
+        # XLA would fold the work on a constant one element at a time, which takes seconds for a large mask.
+        return lax.optimization_barrier(value) if self._is_held_as_constant(atom) else value
+
+    def _is_held_as_constant(self, atom: ir.Atom) -> bool:
+        graph = self._graph
+        if not isinstance(atom, ir.Var) or atom not in graph.constants:
+            return False
+        makers = [graph.eqns[node] for node in graph.order.ancestors(graph.order.producers([atom]))]
+        reads = [atom, *(operand for eqn in makers for operand in eqn.invars)]
+        return any(ir.size(read) > 1 and graph.producer(read) is None for read in reads)
 
     def reach(self, eqn: ir.Eqn) -> bool:
         return not self._found.keys().isdisjoint(ir.variables(eqn.invars))

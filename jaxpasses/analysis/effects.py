@@ -27,7 +27,7 @@ _DEVICE_CASTS = frozenset({"pvary", "preduced", "reduced_vary_cast", "vary_unred
 # Most equations are these, and need no closer look.
 _PLAIN = (families.FUSIBLE | families.REDUCTIONS | {"dot_general"}) - _DEVICE_CASTS
 
-_ORDERED, _CAST, _UNDECLARED, _BARRIER = 1, 2, 4, 8
+_ORDERED, _CAST, _UNDECLARED, _BARRIER, _ENDLESS = 1, 2, 4, 8, 16
 
 
 def is_ordered(eqn: ir.Eqn, *, differentiable: bool = True) -> bool:
@@ -45,6 +45,11 @@ def is_pure(eqn: ir.Eqn, *, differentiable: bool = True) -> bool:
 def may_run_on_fewer_lanes(eqn: ir.Eqn) -> bool:
     """Whether it is pure but for barriers, which stay where they are and only hold XLA back."""
     return not _traits(eqn) & _ORDERED and not _touches_refs(eqn)
+
+
+def may_hang(eqn: ir.Eqn) -> bool:
+    """Whether it holds a while loop, which might never end on values that the program would not have given it."""
+    return bool(_traits(eqn) & _ENDLESS)
 
 
 def has_undeclared_effect(eqn: ir.Eqn) -> bool:
@@ -114,6 +119,8 @@ def _traits(eqn: ir.Eqn) -> int:
     if name in _DEVICE_CASTS:
         return _CAST
     traits = _UNDECLARED if name in _OBSERVABLE else 0
+    if name == "while":
+        traits |= _ENDLESS
     if name == "optimization_barrier":
         traits |= _BARRIER
     if name in _HIDDEN or "axis_name" in eqn.params or not all(map(_concerns_refs, eqn.effects)):

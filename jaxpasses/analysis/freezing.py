@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Collection, Iterator, Sequence
 
 import jax.numpy as jnp
 
 from jaxpasses import ir
+from jaxpasses.analysis import families
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.predicates import Term, Terms
 from jaxpasses.analysis.views import Step
@@ -25,13 +27,16 @@ class Freeze:
     Attributes:
         eqns: They compute the flags from the body's inputs.
         is_scheduled: Whether those are only slices, counters and constants. If not, the flags stay as they are.
+        erasing: The equations that would multiply by a zero or add one, and so might have changed a NaN or a sign.
+        needs_plus_zero: Whether a negative zero among the flags could be told from the zero that was assumed.
     """
 
     flags: ir.Var
     value: int
     eqns: Sequence[ir.Eqn]
     is_scheduled: bool
-    drops_nan: bool
+    erasing: Sequence[ir.Eqn]
+    needs_plus_zero: bool
 
 
 def find_freezes(
@@ -53,7 +58,9 @@ def find_freezes(
             stays = is_scheduled or all(carry.old in frozen for carry in carried)
             results = [loop.body.outvars[number] for number in read if number not in counters]
             if stays and _are_steady(results, frozen | set(ir.bodies(loop.eqn)[-1].fixed), body, terms):
-                yield Freeze(flags, value, eqns, is_scheduled, terms.drops_nan)
+                yield Freeze(
+                    flags, value, eqns, is_scheduled, terms.erasing, not value and _shows_its_sign(flags, body)
+                )
 
 
 def _candidates(loop: ir.Loop, body: Graph) -> Iterator[ir.Var]:
@@ -72,7 +79,18 @@ def _candidates(loop: ir.Loop, body: Graph) -> Iterator[ir.Var]:
                 yield source
 
 
+def _shows_its_sign(var: ir.Var, body: Graph) -> bool:
+    """Whether anything but products reads a float, so that the sign of its zeros may count."""
+    if not ir.has_dtype(var, jnp.floating):
+        return False
+    users = [user for user in body.users(var) if user.primitive.name != "mul"]
+    is_viewed = all(user.primitive.name in families.REARRANGING | families.IDENTICAL for user in users)
+    return var in body.order.results or not is_viewed or any(_shows_its_sign(one.outvars[0], body) for one in users)
+
+
 def _may_be_flags(var: ir.Var) -> bool:
+    if ir.has_dtype(var, jnp.float8_e8m0fnu):  # It has no zero.
+        return False
     return ir.has_dtype(var, jnp.bool_, jnp.integer, jnp.floating) and ir.size(var) > 0
 
 
@@ -92,7 +110,9 @@ def _are_steady(results: Sequence[ir.Atom], fixed: set[ir.Var], body: Graph, ter
 class _Assuming(Terms):
     """The terms of a body in which some values are given. These follow zeros, ones and decided conds too."""
 
-    drops_nan = False
+    @functools.cached_property
+    def erasing(self) -> list[ir.Eqn]:
+        return []
 
     def _of_results(self, eqn: ir.Eqn) -> list[Term]:
         name, args = eqn.primitive.name, [self[atom] for atom in eqn.invars]
@@ -114,7 +134,8 @@ class _Assuming(Terms):
             is_same_shape = ir.shape(eqn.invars[own]) == ir.shape(result) or args[own].uniform
             if (name == "mul" and number == 0) or (number == int(name == "mul") and is_same_shape):
                 # Even `x + 0` changes the sign of a zero.
-                self.drops_nan |= ir.has_dtype(result, jnp.inexact) and args[own].range.value is None and not number
+                if ir.has_dtype(result, jnp.inexact) and args[own].range.value is None and not number:
+                    self.erasing.append(eqn)
                 return args[other] if name == "mul" and number == 0 else args[own]
         return None
 
@@ -124,5 +145,5 @@ class _Assuming(Terms):
         for var, term in zip(branch.invars, args):
             inner.assume(var, term)
         results = [inner[atom] for atom in branch.outvars]
-        self.drops_nan |= inner.drops_nan
+        self.erasing.extend(inner.erasing)
         return results

@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxpasses import ir
-from jaxpasses.analysis import memo, restriction, views
+from jaxpasses.analysis import memo, restriction, views, watching
 from jaxpasses.analysis.axes import AxisTable
 from jaxpasses.analysis.counting import count_of
 from jaxpasses.analysis.dependence import Dependences
@@ -107,6 +107,10 @@ class Graph:
     @functools.cached_property
     def terms(self) -> Terms:
         return Terms.of(self.jaxpr, self.known_inputs)
+
+    @functools.cached_property
+    def watched(self) -> watching.Watched:
+        return watching.watched(self)
 
     @functools.cached_property
     def zeros(self) -> Zeros:

@@ -34,6 +34,8 @@ LIVE_LANES = Mark("live_lanes")
 TAKEN_LANES = Mark("taken_lanes")
 FLAGGED_ROWS = Mark("flagged_rows")
 KV_CACHE = Mark("kv_cache")
+# A look at NaNs or at bits that only decides whether new code may run. The user's program is not asking.
+OWN_TEST = Mark("own_test")
 # Most of a bucket is true elements, so a mask of the rest is never worth a branch.
 PADDING = Mark("padding")
 # Likewise, most ids are in range.

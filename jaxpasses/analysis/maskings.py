@@ -34,12 +34,14 @@ class Masking:
     Attributes:
         picks: Axes of the mask that are held at one position, their `start`. One expert's column of the gates is so.
         exceptions: Small values, each with its ties. Wherever one is not zero, its flags count as set.
+        beside: Factors that the flagged elements share with the others. The zeros hold only if these are finite.
     """
 
     mask: Mask
     ties: Ties
     picks: frozenset[Tie] = frozenset()
     exceptions: tuple[tuple[ir.Var, Ties], ...] = ()
+    beside: tuple[ir.Var, ...] = ()
 
     @staticmethod
     def of(placed: Placed | None, like: ir.Atom) -> Masking | None:
@@ -58,7 +60,7 @@ class Masking:
         ties, picks = tuple(ties), self.picks.union(picks)
         if ties == self.ties and picks == self.picks:
             return self
-        return Masking(self.mask, ties, picks, self.exceptions)._if_sparse()
+        return Masking(self.mask, ties, picks, self.exceptions, self.beside)._if_sparse()
 
     def joined(self, other: Masking) -> Masking | None:
         """Flags at least what either does."""
@@ -66,7 +68,12 @@ class Masking:
             return self
         ties = tuple(a if a == b else None for a, b in zip(self.ties, other.ties))
         exceptions = tuple(dict.fromkeys([*self.exceptions, *other.exceptions]))
-        return Masking(self.mask, ties, self.picks & other.picks, exceptions)._if_sparse()
+        return (
+            Masking(self.mask, ties, self.picks & other.picks, exceptions, self.beside).times(other.beside)._if_sparse()
+        )
+
+    def times(self, factors: Iterable[ir.Var]) -> Masking:
+        return dataclasses.replace(self, beside=tuple(dict.fromkeys([*self.beside, *factors])))
 
     def _if_sparse(self) -> Masking | None:
         mask, apart = self.mask, [*filter(None, self.ties), *self.picks]

@@ -23,7 +23,7 @@ _LINEAR = {
     **dict.fromkeys(["add", "add_any", "sub", "concatenate", "stack", "pad"], slice(None)),
     **dict.fromkeys(families.REARRANGING | families.IDENTICAL, slice(1)),
     **dict.fromkeys(["dynamic_slice", "rev", "slice", "split", "unstack"], slice(1)),
-    **dict.fromkeys(["cumsum", "neg", "reduce_precision"], slice(1)),
+    **dict.fromkeys(["cumsum", "neg", "reduce_precision", "reshard"], slice(1)),
     **dict.fromkeys(["reduce_sum", "reduce_window_sum", "select_and_scatter_add"], slice(1)),
     "select_n": slice(1, None),
     "dynamic_update_slice": slice(2),
@@ -95,6 +95,8 @@ def vanishing_results(eqn: ir.Eqn, is_zero: Sequence[bool], graph: Graph, trusts
     name = eqn.primitive.name
     if name in ("scan", "remat2", "jit"):
         return _vanishing_in_body(eqn, is_zero, graph)
+    if any(ir.has_dtype(var, jnp.float8_e8m0fnu) for var in eqn.outvars):  # It holds only powers of two.
+        return [False] * len(eqn.outvars)
     if name in PRODUCTS:
         vanishes = any(is_zero)
     elif name == "div":  # 0 / 0 is no product

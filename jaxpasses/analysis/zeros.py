@@ -8,8 +8,11 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING
+
+import jax.numpy as jnp
 
 from jaxpasses import ir
 from jaxpasses.analysis import effects, maskings, masks
@@ -17,6 +20,7 @@ from jaxpasses.analysis.maskings import Masking
 from jaxpasses.analysis.predicates import Term
 from jaxpasses.analysis.sparse import SparseValues
 from jaxpasses.analysis.vanishing import PRODUCTS, Along, multiplies, vanishing_results
+from jaxpasses.analysis.views import Step
 
 if TYPE_CHECKING:
     from jaxpasses.analysis.graph import Graph
@@ -24,6 +28,7 @@ if TYPE_CHECKING:
 _ORIGINS = frozenset("div dot_general exp mul reduce_sum scatter scatter-add select_n".split())
 # A value keeps only its latest masks, so that a long chain of products takes linear time.
 _MOST_MASKS = 4
+_SAME_NUMBERS = Step.TRANSPOSE | Step.BROADCAST | Step.SQUEEZE | Step.COPY
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,14 +53,14 @@ class Zero:
         """Equal for the zeros of the same flags."""
         return self.masking.mask if self.masking else self.flag
 
-    @property
-    def along(self) -> Along:
-        """The value's axis for each axis of the mask, if the value has just those."""
+    def along(self, atom: ir.Atom) -> Along:
+        """The value's axis for each axis of the mask, if the value has those, and has not been padded along them."""
         if self.masking is None or self.masking.exceptions:
             return ()
         mask, ties = self.masking.mask, self.masking.ties
         own = [maskings.Tie(mask.stride(axis), size) for axis, size in enumerate(mask.shape)]
-        return tuple(map(ties.index, own)) if all(tie in ties for tie in own) else ()
+        along = tuple(ties.index(tie) for tie in own if tie in ties)
+        return along if tuple(ir.shape(atom)[axis] for axis in along) == mask.shape else ()
 
 
 class Zeros:
@@ -81,6 +86,8 @@ class Zeros:
                 if own := Masking.of(self._sparse.mask_of(atom, graph), atom):
                     others = [zero for zero in known[i] if zero.key != own.mask]
                     known[i] = [*others, Zero(own.mask.flag, own, eqn, atom, multiplied=False)]
+        if eqn.primitive.name in PRODUCTS:
+            return [[_with_factor(zero, eqn, side, graph) for zero in zeros] for side, zeros in enumerate(known)]
         return known
 
     def _visit(self, eqn: ir.Eqn, graph: Graph) -> None:
@@ -100,11 +107,40 @@ class Zeros:
                 self._found[var] = [zero for zero in result.values() if not zero.masking] + masked[-_MOST_MASKS:]
 
 
+def _with_factor(zero: Zero, product: ir.Eqn, side: int, graph: Graph) -> Zero:
+    """Note the other factor, unless it is one of the values that the mask hides."""
+    own, other = product.invars[side], product.invars[1 - side]
+    # A cotangent's factors are derivatives of the hidden values.
+    if zero.masking is None or _is_cotangent(own, graph) or (source := _float_source(other, graph)) is None:
+        return zero
+    signature, varying = graph.axes[product], graph.view(other, _SAME_NUMBERS).axes
+    tied = {label for label, tie in zip(signature.operands[side], zero.masking.ties) if tie}
+    shared = tied.intersection(label for axis, label in enumerate(signature.operands[1 - side]) if axis in varying)
+    is_hidden = None in varying or shared == tied or not shared.issubset(signature.results[0])
+    is_small_cotangent = _is_cotangent(other, graph) and ir.size(source) <= zero.masking.mask.size
+    if is_hidden and not is_small_cotangent:
+        return zero
+    return dataclasses.replace(zero, masking=zero.masking.times([source]))
+
+
+def _float_source(atom: ir.Atom, graph: Graph) -> ir.Var | None:
+    """What a value was spread from, if that may hold a NaN or an infinity."""
+    source, value = graph.view(atom, _SAME_NUMBERS).source, graph.constant(atom)
+    if not isinstance(source, ir.Var) or not ir.has_dtype(source, jnp.inexact) or graph.range(source).is_flag:
+        return None
+    return None if value is not None and math.isfinite(value) else source
+
+
+def _is_cotangent(atom: ir.Atom, graph: Graph) -> bool:
+    maker = graph.producer(graph.view(atom, _SAME_NUMBERS).source)
+    return maker is not None and ir.is_backward(maker)
+
+
 def _made_by(eqn: ir.Eqn, graph: Graph) -> Iterator[Zero]:
     name = eqn.primitive.name
     if name == "mul":
-        for operand in eqn.invars:
-            if _is_scalar_flag(operand, graph):
+        for operand, other in (eqn.invars, eqn.invars[::-1]):
+            if _is_scalar_flag(operand, graph) and not _is_losses_cotangent(other, graph):
                 yield Zero(graph.terms[operand], None, eqn, operand, multiplied=True)
     elif name == "select_n" and len(eqn.invars) == 3:
         which, *cases = eqn.invars
@@ -128,6 +164,12 @@ def _made_by(eqn: ir.Eqn, graph: Graph) -> Iterator[Zero]:
 def _is_scalar_flag(atom: ir.Atom, graph: Graph) -> bool:
     span = graph.range(atom)
     return span.is_flag and span.value is None and graph.terms[atom].uniform
+
+
+def _is_losses_cotangent(atom: ir.Atom, graph: Graph) -> bool:
+    """Whether it is one number of a backward pass that may not be finite, such as the `1 / n` of an empty batch."""
+    source = _float_source(atom, graph) if _is_cotangent(atom, graph) else None
+    return source is not None and ir.size(source) == 1 and source not in graph.constants
 
 
 def _follow(eqn: ir.Eqn, operands: Sequence[Zero | None], graph: Graph) -> Sequence[Zero | None]:

@@ -35,7 +35,7 @@ from jaxpasses.ir.build import (
 from jaxpasses.ir.check import check_same_type, check_well_formed
 from jaxpasses.ir.dead_code import drop_dead_code
 from jaxpasses.ir.deferred import absorb_deferred_calls, open_deferred_call, replace_deferred_calls
-from jaxpasses.ir.equinox import ACROSS_LANES, lane_flags
+from jaxpasses.ir.equinox import lane_flags, only_skips_work
 from jaxpasses.ir.flatten import flatten, inline_calls, plain_body
 from jaxpasses.ir.indexing import Indexing, slice_sizes, slices_of, update_position
 from jaxpasses.ir.loops import LOOPS, Carry, Loop, trip_count
@@ -55,6 +55,7 @@ from jaxpasses.ir.read import (
     count,
     dtype,
     free_variables,
+    has_algorithm,
     has_changing_type,
     has_dtype,
     has_static_shape,
@@ -80,6 +81,13 @@ from jaxpasses.ir.read import (
     walk,
     with_shape,
 )
-from jaxpasses.ir.runtime import collector_paused, is_eager, trace_settings, weakly_typed
+from jaxpasses.ir.runtime import (
+    checks_nans,
+    collector_paused,
+    forget_when_nans_are_checked,
+    is_eager,
+    trace_settings,
+    weakly_typed,
+)
 from jaxpasses.ir.settings import standard_settings
 from jaxpasses.ir.staging import first_interpreted, is_staging, stage

@@ -38,8 +38,16 @@ def defer(traced: Jaxpr, operands: Sequence[Any], rewriter: Rewriter) -> list[An
     if any(map(read.has_changing_type, (*traced.constvars, *traced.invars))):
         # JAX follows such a type through its own calls only.
         return interpret(*operands, call_jaxpr=traced, rewriter=rewriter)
+    if private.register_discharge_rule is None and any(map(read.is_ref, (*traced.constvars, *traced.invars))):
+        return interpret(*operands, call_jaxpr=traced, rewriter=rewriter)
     consts = build.constants(traced)
-    closed = [var for var, value in consts.items() if isinstance(value, jax.core.Tracer) or not read.is_array(var)]
+    # An equation can declare an effect only on one of its operands.
+    affected = {effect.input for effect in traced.effects if hasattr(effect, "input")}
+    closed = [
+        var
+        for var, value in consts.items()
+        if isinstance(value, jax.core.Tracer) or not read.is_array(var) or var in affected
+    ]
     closed_values = [consts.pop(var) for var in closed]
     body = build.assemble([*closed, *traced.invars], traced.outvars, traced.eqns, traced, consts=consts)
     results = list(optimized_p.bind(*closed_values, *operands, call_jaxpr=body, rewriter=rewriter))

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import pathlib
+import sys
 from typing import Any
 
 import jax
 
+from jaxpasses.ir import places
 from jaxpasses.ir.build import trace_at
 from jaxpasses.ir.read import Atom, Eqn, Jaxpr
 
@@ -13,8 +16,23 @@ from jaxpasses.ir.read import Atom, Eqn, Jaxpr
 EXPANDED = frozenset(
     {"linear_solve", "maybe_set", "nondifferentiable_backward", "nontraceable", "select_if_vmap", "vprim"}
 )
-# These reduce over the lanes of a `vmap`, to skip work that no lane needs. No lane's result depends on them.
-ACROSS_LANES = frozenset({"unvmap_all", "unvmap_any", "unvmap_max"})
+# These reduce over all lanes of a `vmap`, also those whose loop has ended.
+_ACROSS_LANES = frozenset({"unvmap_all", "unvmap_any", "unvmap_max"})
+# These libraries use them only to skip work that no lane needs.
+_TRUSTED = frozenset({"diffrax", "equinox", "lineax", "optimistix"})
+
+
+def only_skips_work(eqn: Eqn) -> bool:
+    """Whether `eqn` reduces over lanes in a place where no lane's result depends on the answer."""
+    if eqn.primitive.name not in _ACROSS_LANES:
+        return False
+    callers = (path for path in places.files(eqn) if path.name != "_unvmap.py")
+    caller = next(callers, None)
+    return caller is not None and any(_holds(package, caller) for package in _TRUSTED)
+
+
+def _holds(package: str, path: pathlib.Path) -> bool:
+    return any(path.is_relative_to(folder) for folder in getattr(sys.modules.get(package), "__path__", ()))
 
 
 def expanded(eqn: Eqn) -> Jaxpr | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pathlib
 import re
 import sys
 import traceback
@@ -11,6 +12,7 @@ from typing import NamedTuple
 
 from jax.extend import source_info_util
 
+from jaxpasses.ir import private
 from jaxpasses.ir.read import Eqn
 
 _OUR_ROOT = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -18,6 +20,7 @@ _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
 _FRAME = re.compile(r"^(.*?:\d+)(?::\d+)? \(.*\)$", re.MULTILINE)
 
 source_info_util.register_exclusion(_OUR_ROOT)
+private.hide_frames_of(_OUR_ROOT)
 
 
 class Place(NamedTuple):
@@ -55,7 +58,16 @@ def place(eqn: Eqn) -> Place:
     first = Place.of_frames(_FRAME.findall(source_info_util.summarize(eqn.source_info)))
     if first.user or not first.innermost:
         return first
-    return Place.of_frames(reversed(_FRAME.findall(source_info_util.summarize(eqn.source_info, sys.maxsize))))
+    return Place.of_frames(_frames(eqn))
+
+
+def files(eqn: Eqn) -> list[pathlib.Path]:
+    """The files outside JAX whose code made this equation, innermost first."""
+    return [pathlib.Path(frame.rpartition(":")[0]) for frame in _frames(eqn)]
+
+
+def _frames(eqn: Eqn) -> list[str]:
+    return _FRAME.findall(source_info_util.summarize(eqn.source_info, sys.maxsize))[::-1]
 
 
 def source(eqn: Eqn) -> str:

@@ -1,4 +1,4 @@
-"""The only uses of what JAX keeps private.
+"""The only uses of what JAX keeps private. If a later JAX lacks one, only the feature that needs it is lost.
 
 JAX turns refs into values before it lowers a function. `checkify`, the check for reused keys and Pallas'
 estimate of costs each read one equation by equation. A primitive that holds a body needs a rule in each of
@@ -9,21 +9,52 @@ Each function below gives its own reason.
 """
 
 import functools
+import importlib
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax._src.checkify import error_checks as checkify_rules
-from jax._src.interpreters.pxla import batched_device_put
-from jax._src.lax import convolution
-from jax._src.numpy import hijax, lax_numpy
-from jax._src.state.discharge import register_discharge_rule
-from jax.experimental.key_reuse._core import key_reuse_signatures
 from jaxlib import xla_client
 
-__all__ = ["PALLAS_COSTS", "argument_options", "checkify_rules", "key_reuse_signatures", "register_discharge_rule"]
 
+def _find(module: str, *names: str) -> Any:
+    """A module of JAX's, or the first of `names` that it has. None if there is no such thing."""
+    try:
+        found = importlib.import_module(module)
+    except ImportError:
+        return None
+    return next((getattr(found, name) for name in names if hasattr(found, name)), None) if names else found
+
+
+checkify_rules = _find("jax._src.checkify", "error_checks")
+key_reuse_signatures = _find("jax.experimental.key_reuse._core", "key_reuse_signatures")
+register_discharge_rule = _find("jax._src.state.discharge", "register_discharge_rule")
 PALLAS_COSTS = "jax._src.pallas.cost_estimate"
+
+_batched_device_put = _find("jax._src.interpreters.pxla", "batched_device_put")
+
+
+def hide_frames_of(folder: str) -> None:
+    """Leave a folder's frames out of the stacks that JAX and Equinox show, as jit's own are."""
+    if register := _find("jax._src.traceback_util", "register_exclusion"):
+        register(folder)
+
+
+def on_nan_checks_changing(action: Callable[[], None]) -> None:
+    """Act whenever `debug_nans` or `debug_infs` is set. Neither is part of jit's key, so no cache would notice."""
+
+    def before_action(hook: Callable[[Any], None]) -> Callable[[Any], None]:
+        def both(value: Any) -> None:
+            hook(value)
+            action()
+
+        return both
+
+    for option in (jax.debug_nans, jax.debug_infs):
+        for name in ("_update_global_hook", "_update_thread_local_hook"):
+            if hook := getattr(option, name, None):
+                setattr(option, name, before_action(hook))
 
 
 def argument_options(jitted: Any) -> dict[str, Any]:
@@ -33,9 +64,14 @@ def argument_options(jitted: Any) -> dict[str, Any]:
 
 
 def on_device_of(array: Any, host: Any) -> Any:
-    """A NumPy array with the device and type of `array`, which has one device. `device_put` takes 20 times as long."""
+    """A NumPy array with the device and type of `array`, which has one device. `device_put` takes 20 times as long.
+
+    None if JAX has no quick way.
+    """
+    if _batched_device_put is None:
+        return None
     sharding = array.sharding
-    return batched_device_put(
+    return _batched_device_put(
         _reshaped(array.aval, host.shape), sharding, [host], [*sharding.device_set], array.committed
     )
 
@@ -49,9 +85,12 @@ def numpy_internals() -> tuple[Any, tuple[Any, str], tuple[Any, str]]:
     """The module of `jnp.interp`, and by module and name what `jnp.searchsorted` and `jnp.convolve` call.
 
     They refuse a symbolic size, and call each other where no public function can be put in between.
+    A module that JAX lacks is None.
     """
+    hijax = _find("jax._src.numpy.hijax")
     search = "searchsorted_via_expand" if hasattr(hijax, "searchsorted_via_expand") else "searchsorted"
-    return lax_numpy, (hijax, search), (convolution, "conv_general_dilated")
+    convolution = _find("jax._src.lax.convolution"), "conv_general_dilated"
+    return _find("jax._src.numpy.lax_numpy"), (hijax, search), convolution
 
 
 def costs_without_a_device(compiled: Any) -> dict[str, float]:

@@ -231,6 +231,11 @@ def is_index_cast(eqn: Eqn) -> bool:
     return any(code.co_filename.endswith(_INDEXING_FILES) for code in eqn.source_info.traceback.raw_frames()[0])
 
 
+def has_algorithm(eqn: Eqn) -> bool:
+    """Whether a product says how to round its operands and its sums, so that no other work may stand for it."""
+    return isinstance(eqn.params.get("precision"), (jax.lax.DotAlgorithm, jax.lax.DotAlgorithmPreset))
+
+
 def is_backward(eqn: Eqn) -> bool:
     """Whether JAX made `eqn` by transposing a derivative."""
     return any(

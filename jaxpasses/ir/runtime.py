@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import threading
 from collections.abc import Hashable, Iterator
 from typing import Any
 
 import jax
 from jax.extend import core, linear_util
+
+from jaxpasses.ir import private
 
 with jax.core.eval_context():
     _EAGER = core.get_opaque_trace_state()
@@ -17,6 +20,25 @@ with jax.core.eval_context():
 def is_eager() -> bool:
     """Whether no transformation is tracing, so that calls give arrays."""
     return bool(core.get_opaque_trace_state() == _EAGER) and not jax.config.jax_disable_jit  # type: ignore[attr-defined]
+
+
+def checks_nans() -> bool:
+    return bool(jax.debug_nans.value or jax.debug_infs.value)
+
+
+def forget_when_nans_are_checked() -> None:
+    """Have JAX compile anew once `debug_nans` or `debug_infs` is set, since a cached program may hide a NaN."""
+    _MAY_HIDE_NANS.set()
+
+
+def _forget_if_checking() -> None:
+    if _MAY_HIDE_NANS.is_set() and checks_nans():
+        _MAY_HIDE_NANS.clear()
+        jax.clear_caches()
+
+
+_MAY_HIDE_NANS = threading.Event()
+private.on_nan_checks_changing(_forget_if_checking)
 
 
 def trace_settings() -> Hashable:

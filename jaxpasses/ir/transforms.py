@@ -126,14 +126,14 @@ batching.fancy_primitive_batchers[_reveal_p] = _reveal
 batching.fancy_primitive_batchers[optimized_p] = _batch
 ad.primitive_transposes[optimized_p] = _transpose
 partial_eval.dce_rules[optimized_p] = _drop_unused
-private.register_discharge_rule(optimized_p)(_discharge)
-private.checkify_rules[optimized_p] = _checkify
-
 _checkpoint_rules = partial_eval.partial_eval_jaxpr_custom_rules
 _checkpoint_rules[optimized_p] = _borrow(_checkpoint_rules[primitives.jit_p])
-
-_key_reuse: Any = private.key_reuse_signatures[primitives.jit_p]
-private.key_reuse_signatures[optimized_p] = type(_key_reuse)(_borrow(_key_reuse.signature))
-
+if private.register_discharge_rule:
+    private.register_discharge_rule(optimized_p)(_discharge)
+if private.checkify_rules:
+    private.checkify_rules[optimized_p] = _checkify
+if private.key_reuse_signatures:
+    _key_reuse: Any = private.key_reuse_signatures[primitives.jit_p]
+    private.key_reuse_signatures[optimized_p] = type(_key_reuse)(_borrow(_key_reuse.signature))
 if hasattr(mlir, "decompose_partition_rules"):  # from JAX 0.12
     mlir.decompose_partition_rules[optimized_p] = mlir.partition_fun(interpret)  # type: ignore[attr-defined]

@@ -15,7 +15,7 @@ _LAYOUT_PASSES = {"FoldTransposes", "TransposeKVCache"}
 def forgone(jaxpr: ir.Jaxpr, pipeline: Pipeline, context: Context) -> list[Remark]:
     """`context` has the remarks that `pipeline` made for the accelerator."""
     built_in = dataclasses.replace(pipeline, passes=tuple(one for one in pipeline.passes if type(one) in SPEED_PASSES))
-    on_cpu = Context("cpu", context.device_count, pipeline.strict, differentiable=False)
+    on_cpu = Context("cpu", context.device_count, pipeline.keeps_nans, differentiable=False)
     built_in.run(ir.absorb_deferred_calls(jaxpr, lambda _: True), on_cpu)
     spoken = {(remark.pass_name, remark.source) for remark in context.remarks}
     # On an accelerator this pass speaks at the line of the loop.

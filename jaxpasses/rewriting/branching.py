@@ -22,11 +22,13 @@ def into_branches(plan: Plan, target: Target, remark: str, at: ir.Eqn) -> Rewrit
     """The rewrite that puts one branch in the place of each region."""
     first, *others = (_into_branch(region, target) for region in plan.regions)
     hazards = Hazard.BRANCHES | Hazard.NESTS
-    if any(choice.drops_nan for choice in plan.choices):
+    if erasing := [choice.eqn for choice in plan.choices if choice.drops_nan]:
         hazards |= Hazard.DROPS_NAN
     price = functools.partial(branches.one_branch, plan)
     remark += memory_note(branches.added_memory(plan, target), "the branch's inputs and results") if remark else ""
-    return dataclasses.replace(first, remark=remark, at=at, companions=others, hazards=hazards, price=price)
+    return dataclasses.replace(
+        first, remark=remark, at=at, companions=others, hazards=hazards, erasing=erasing, price=price
+    )
 
 
 def _into_branch(region: Region, target: Target) -> Rewrite:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxpasses import ir
@@ -102,7 +103,7 @@ class Counted:
         """The state after so many more trips, if they changed nothing but the counters."""
         carry = list(state.carry)
         for number, step in self.steps.items():
-            carry[number] += trips.astype(carry[number].dtype) * jnp.asarray(step).astype(carry[number].dtype)
+            carry[number] += trips.astype(carry[number].dtype) * wrapped(step, carry[number].dtype)
         return State(state.trips + trips.astype(state.trips.dtype), carry, state.stacks)
 
     def after(self, state: State, results: Sequence[Any]) -> State:
@@ -136,6 +137,11 @@ class Counted:
         with EXITS_EARLY.scope():
             stacks = lax.fori_loop(state.trips, jnp.int32(length), repeat, state.stacks) if state.stacks else []
         return [*carry, *stacks]
+
+
+def wrapped(step: int, dtype: Any) -> Any:
+    """A counter's step in its own type, in which a negative one may have to wrap around."""
+    return np.array(step % 2**64, np.uint64).astype(dtype)
 
 
 def _bounds(loop: ir.Loop, steps: Mapping[int, int]) -> tuple[ir.Atom, ir.Atom] | None:

@@ -133,6 +133,8 @@ class Driver:
         if rewrite.price and gain and not gain.pays(site.rule.min_gain):
             is_notable = gain.is_notable or rewrite.price(targets.for_platform("cpu")).is_notable
             return Refusal(gain.shortfall() if is_notable else "", at=rewrite.at)
+        if reason := site.need_for_nans(rewrite):
+            return Refusal(reason, at=rewrite.at)
         if reason := guards.objection(rewrite.hazards, _at(rewrite), self.context):
             return Refusal(reason, at=rewrite.at)
         if gain and not site.pays(gain):

@@ -2,17 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from jaxpasses import ir
-from jaxpasses.analysis import devices, effects
+from jaxpasses.analysis import devices, effects, watching
+from jaxpasses.analysis.graph import Graph
 from jaxpasses.context import Context
 from jaxpasses.rewriting import resolving
 from jaxpasses.rewriting.rewrite import Hazard, Note
+from jaxpasses.rewriting.wording import named
+
+
+def need_for_nans(eqns: Sequence[ir.Eqn], graph: Graph, context: Context) -> str | None:
+    """Why a NaN that these equations multiply by zero may not vanish."""
+    if context.strict:
+        return "strict=True keeps this product with zero, since 0 * NaN is NaN"
+    if test := watching.first_watcher(eqns, graph):
+        return f"this product with zero stays, since {named(test)} would see a NaN or a sign that it gives"
+    return None
 
 
 def objection(hazards: Hazard, at: ir.Eqn, context: Context) -> str | None:
     """Why code with these hazards may not stand in the place of `at`."""
-    if Hazard.DROPS_NAN in hazards and context.strict:
-        return "strict=True keeps this product with zero, since 0 * NaN is NaN"
     if Hazard.INDEXES in hazards and devices.is_partitioned(at, context.device_count):
         return "on several devices, indexing here could add communication; use shard_map"
     if Hazard.BRANCHES in hazards and devices.is_partly_manual(at):

@@ -1,8 +1,8 @@
-"""Writes that take effect only under a mask."""
+"""Writes that take effect only under a mask, and the test of what lies beside a mask."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,16 @@ from jaxpasses import ir
 from jaxpasses.analysis import axes
 from jaxpasses.analysis.families import WRITES
 from jaxpasses.analysis.identities import identity
+from jaxpasses.analysis.marks import OWN_TEST
 from jaxpasses.analysis.parts import spread
+
+
+@OWN_TEST.scope()
+def all_finite(values: Iterable[Any]) -> Any:
+    is_finite = jnp.array(True)
+    for value in values:
+        is_finite &= jnp.isfinite(value).all()
+    return is_finite
 
 
 def can_be_masked(eqn: ir.Eqn) -> bool:

@@ -37,7 +37,10 @@ def per_device(rules: Sequence[Rule], context: Context) -> Rule:
                 continue
             code = _on_shards(shards, mesh, eqns, inputs, outputs)
             code = ir.flatten(code, differentiable=False)
-            driver = Driver(code, dataclasses.replace(context, _in_callers_loop=in_loop))
+            # The new driver cannot see who reads these results.
+            is_watched = any(var in graph.watched for var in outputs)
+            own = dataclasses.replace(context, strict=context.strict or is_watched, _in_callers_loop=in_loop)
+            driver = Driver(code, own)
             if (rewritten := driver.run(rules, object())) is not code:
                 yield Rewrite(rewritten, inputs, at=eqns[-1], replaces=nodes, outputs=outputs, notes=driver.notes)
 

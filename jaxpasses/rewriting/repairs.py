@@ -91,16 +91,15 @@ def _reads_one_window(eqn: ir.Eqn) -> bool:
 
 
 def _clamped(read: ir.Eqn, operand: Any, *starts: Any) -> list[Any]:
+    # XLA adds the starts of the two windows in their own type.
+    wide = [start if start.dtype.itemsize >= 4 else start.astype(jnp.int32) for start in map(jnp.asarray, starts)]
     if read.primitive.name == "gather":
         is_unchecked = read.params["mode"] == lax.GatherScatterMode.PROMISE_IN_BOUNDS
-        return ir.bind(
-            read, [operand, *starts], mode=lax.GatherScatterMode.CLIP if is_unchecked else read.params["mode"]
-        )
+        return ir.bind(read, [operand, *wide], mode=lax.GatherScatterMode.CLIP if is_unchecked else read.params["mode"])
     if not ir.has_static_shape(read.invars[0]):
-        return ir.bind(read, [operand, *starts])
-    most = jnp.iinfo(ir.dtype(read.invars[1])).max
-    limits = [min(count - size, most) for count, size in zip(operand.shape, read.params["slice_sizes"])]
-    return ir.bind(read, [operand, *(jnp.clip(start, 0, limit) for start, limit in zip(starts, limits))])
+        return ir.bind(read, [operand, *wide])
+    limits = [count - size for count, size in zip(operand.shape, read.params["slice_sizes"])]
+    return ir.bind(read, [operand, *(jnp.clip(start, 0, limit) for start, limit in zip(wide, limits))])
 
 
 def _store_update(write: ir.Eqn, site: Site) -> Rewrite | None:
@@ -150,7 +149,7 @@ def _reads_back(read: ir.Eqn, write: ir.Eqn, graph: Graph) -> bool:
     if _sizes(read) != _sizes(write):
         return False
     # Two windows of one position along an axis are the same there, or do not meet.
-    partial = [axis for axis, size in enumerate(_sizes(write)) if 1 < size < ir.shape(write.invars[0])[axis]]
+    partial = [axis for axis, size in enumerate(_sizes(write)) if size not in (1, ir.shape(write.invars[0])[axis])]
     return all(_start(read, axis, graph) == _start(write, axis, graph) for axis in partial)
 
 

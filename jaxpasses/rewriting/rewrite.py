@@ -62,6 +62,7 @@ class Rewrite:
         awaits: Inputs on which the replaced nodes do not depend, and which may be computed after them.
         companions: Further rewrites, which stand or fall with this one.
         price: What it saves and costs on a target. Without one, it always pays.
+        erasing: With `DROPS_NAN`, the equations at which a NaN would vanish. The default is all that it replaces.
         growth: How many equations it adds by repeating code.
         notes: Further remarks, for the case that it is applied.
     """
@@ -77,6 +78,7 @@ class Rewrite:
     companions: Sequence[Rewrite] = ()
     price: Callable[[Target], Gain] | None = None
     hazards: Hazard = Hazard.NONE
+    erasing: Sequence[ir.Eqn] | None = None
     growth: int = 0
     notes: Sequence[Note] = ()
 

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 from jaxpasses import ir
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.marks import FALLBACK, Mark
-from jaxpasses.rewriting.rewrite import Note, Proposal
+from jaxpasses.rewriting import guards, replacing
+from jaxpasses.rewriting.rewrite import Hazard, Note, Proposal, Rewrite
 from jaxpasses.targets import Gain, Target, format_seconds, hoisting, worst_case
 from jaxpasses.targets.timing import Timing
 
@@ -68,7 +69,6 @@ class Site:
     def __init__(self, graph: Graph, rule: Rule, driver: Driver) -> None:
         self.graph, self.rule, self._driver = graph, rule, driver
         self.target: Target = driver.target
-        self.strict: bool = driver.context.strict
         self.claimed: set[int] = set()
 
     @functools.cached_property
@@ -98,6 +98,19 @@ class Site:
         self.claimed.update(nodes)
         if "fixed" in vars(self):
             self.fixed.update(nodes)
+
+    def keeps_nans(self, eqn: ir.Eqn) -> bool:
+        """Whether a NaN that this equation multiplies by zero must reach its results."""
+        return guards.need_for_nans([eqn], self.graph, self._driver.context) is not None
+
+    def need_for_nans(self, rewrite: Rewrite) -> str | None:
+        """Why a rewrite may not hide the NaNs that it would."""
+        if Hazard.DROPS_NAN not in rewrite.hazards:
+            return None
+        eqns = rewrite.erasing
+        if eqns is None:
+            eqns = [self.graph.eqns[node] for node in replacing.all_nodes(rewrite, self.graph)]
+        return guards.need_for_nans(eqns, self.graph, self._driver.context)
 
     def pays(self, gain: Gain) -> bool:
         """Whether it wins enough on the data that it hopes for, and loses little enough on the worst."""

@@ -17,7 +17,7 @@ _PATIENCE = 2
 _IN_THE_FOREGROUND = 0.4
 
 # The plan at the exact size and its compilation, which is under way. None if there can be no such plan.
-Started = tuple["Plan", concurrent.futures.Future[Any]] | None
+Started = tuple["Plan", list[concurrent.futures.Future[Any]]] | None
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -42,7 +42,7 @@ class Frequent:
     def __init__(self) -> None:
         self._now = 0.0
         self._kept: list[Account] = []
-        self._pending: tuple[float, Account, Plan, concurrent.futures.Future[Any]] | None = None
+        self._pending: tuple[float, Account, Plan, list[concurrent.futures.Future[Any]]] | None = None
 
     def is_due(self, account: Account) -> bool:
         """Count a call, and say whether `settle` has anything to do."""
@@ -59,9 +59,9 @@ class Frequent:
             account.lost = 0.0 if started else -float("inf")
             self._pending = started and (self._now + _PATIENCE * account.compiling, account, *started)
         elif self._pending and self._now >= self._pending[0]:
-            (_, ready, plan, compilation), self._pending = self._pending, None
+            (_, ready, plan, compilations), self._pending = self._pending, None
             # If it failed, the call itself compiles, and raises as jit would.
-            concurrent.futures.wait([compilation])
+            concurrent.futures.wait(compilations)
             ready.exact, ready.lost = plan, 0.0
             if len(self._kept) >= MOST_KEPT:
                 self._kept.remove(stale := min(self._kept, key=lambda kept: kept.last_call))

@@ -60,13 +60,17 @@ class Program:
             padded[number] = list(map(like, avals[count + first :], jax.tree.leaves(arguments[number])))
         return self.jitted.lower(list(map(like, avals[:count])), *padded)
 
-    def compile_aside(self, arguments: Sequence[Any]) -> concurrent.futures.Future[Any]:
+    def compile_aside(self, arguments: Sequence[Any]) -> list[concurrent.futures.Future[Any]]:
+        """Compile in another thread, if one can start. If that does not compile, or fails, the call itself does."""
         lowered, settings = self.lower(arguments), ir.trace_settings()
-        pool = concurrent.futures.ThreadPoolExecutor(1)
-        # Settings may be local to this thread. If the other does not compile, or fails, the call itself does.
-        compilation = pool.submit(lambda: ir.trace_settings() is settings and lowered.compile())
+        try:
+            pool = concurrent.futures.ThreadPoolExecutor(1)
+            # Settings may be local to this thread.
+            compilation = pool.submit(lambda: ir.trace_settings() is settings and lowered.compile())
+        except RuntimeError:  # The main thread has ended.
+            return []
         pool.shutdown(wait=False)
-        return compilation
+        return [compilation]
 
     @functools.cached_property
     def is_harmless(self) -> bool:
@@ -109,9 +113,9 @@ class Launch:
     def head_start(self, arguments: Sequence[Any]) -> Iterator[list[Any] | None]:
         """Let XLA work while Python confirms the size. Gives the results, if it is safe to compute them already."""
         if not self.program.is_compiled:
-            compilation = self.program.compile_aside(arguments)
+            compilations = self.program.compile_aside(arguments)
             yield None
-            concurrent.futures.wait([compilation])
+            concurrent.futures.wait(compilations)
         elif self.program.is_harmless and not self.program.floats:
             with jax.transfer_guard("allow"):
                 results = self(arguments)

@@ -43,9 +43,10 @@ def standing_in() -> Iterator[None]:
     }
     with _LOCK, _IS_ON(True), contextlib.ExitStack() as stack:
         for (module, name), standin in ours.items():
-            original = getattr(module, name)
-            stack.enter_context(mock.patch.object(module, name, functools.partial(_either, original, standin)))
-        stack.enter_context(mock.patch.object(numpy, "len", functools.partial(_either, len, _len), create=True))
+            if original := getattr(module, name, None):
+                stack.enter_context(mock.patch.object(module, name, functools.partial(_either, original, standin)))
+        if numpy:
+            stack.enter_context(mock.patch.object(numpy, "len", functools.partial(_either, len, _len), create=True))
         yield
 
 

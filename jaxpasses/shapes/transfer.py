@@ -40,7 +40,8 @@ def resize(value: Any, read_as: Shape, fitted: Shape, result: Shape, *, may_stay
     if _is_one_cpu(value.sharding) and isinstance(value.dtype, np.dtype) and value.ndim == len(result):
         host = _on_host(np.asarray(value), read_as, fitted).reshape(result)
         is_alike = may_stay_on_host and not value.committed and not value.weak_type
-        return host if is_alike else ir.on_device_of(value, host)
+        if (resized := host if is_alike else ir.on_device_of(value, host)) is not None:
+            return resized
     sharding = _sharding_for(value.sharding, result) if value.committed else None
     on_cpu = next(iter(value.sharding.device_set)).platform == "cpu"
     is_unsummed = isinstance(sharding, NamedSharding) and sharding.spec.unreduced

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from jaxpasses.targets.target import Target
 
 # These are loops of many kernels, which run until the slowest element has converged.
-_ITERATIVE = frozenset({"igamma", "igamma_grad_a", "igammac", "regularized_incomplete_beta", "random_gamma"})
+_ITERATIVE = families.ITERATING | families.SAMPLERS
 _KERNELS_TO_CONVERGE, _KERNELS_TO_PREPARE = 100, 25
 # XLA writes each of these out as a chain of simpler functions.
 COMPOUND = frozenset({"erf_inv", "erfc", "expm1", "log1p", "log2"})
@@ -56,7 +56,8 @@ def arithmetic(eqn: ir.Eqn, target: Target) -> float:
     if name == "div" and isinstance(eqn.invars[1], ir.Literal):
         name = "mul"  # by the reciprocal
     if name in families.ELEMENTWISE or name in _ITERATIVE:
-        work = target.element * _WEIGHTS[name] * _width(eqn.outvars[0]) * max(ir.size(eqn.outvars[0]), _VECTOR)
+        weight = _WEIGHTS[name] * (len(eqn.invars) if name == "polynomial" else 1)
+        work = target.element * weight * _width(eqn.outvars[0]) * max(ir.size(eqn.outvars[0]), _VECTOR)
         return work + (_KERNELS_TO_CONVERGE * target.kernel if name in _ITERATIVE else 0.0)
     produced, operand = sum(map(ir.size, eqn.outvars)), eqn.invars[0] if eqn.invars else None
     if name in families.RANDOM:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from jaxpasses import ir
-from jaxpasses.analysis import families
+from jaxpasses.analysis import axes, families
 from jaxpasses.targets import kernels, timing
 from jaxpasses.targets.gain import Gain
 from jaxpasses.targets.target import Target
@@ -22,6 +22,8 @@ _KERNELS_TO_TEST = 3
 _KERNELS_TO_COUNT = 0.25
 # Each flag that might freeze a loop is followed through its whole body, so only so many are tried.
 MOST_FLAGS = 8
+# The flags of several trips are computed at once, in values of up to this many bytes.
+_BYTES_TO_TEST = 2**20
 # Hoisted values may take this many bytes, or this many times what the loop reads.
 _HOISTED_BYTES, _HOISTED_MULTIPLE = 2**27, 2
 # A write is small if the buffer is this many times as large.
@@ -74,11 +76,20 @@ def exiting(test: float, trips: int, loop: ir.Loop, target: Target, *, has_flag:
     return Gain(saving, 2 * test + target.call, loss=math.ceil(trips / size) * test + counting)
 
 
-def shortening(test: float, trips: int, loop: ir.Loop, target: Target) -> Gain:
-    """The last trip that matters is found before the loop, by a test of all trips at once."""
-    cost = test + trips * (test - _fixed_test(target))
+def trips_to_test_at_once(eqns: Sequence[ir.Eqn], flags: ir.Atom, trips: int) -> int:
+    """For how many trips to compute some flags under one `vmap`."""
+    if not all(map(axes.may_be_batched, eqns)):
+        return 1
+    largest = max(ir.nbytes(atom) for atom in (flags, *(var for eqn in eqns for var in eqn.outvars)))
+    return min(max(_BYTES_TO_TEST // max(largest, 1), 1), trips)
+
+
+def shortening(test: float, trips: int, block: int, loop: ir.Loop, target: Target) -> Gain:
+    """The last trip that matters is found before the loop, by a search from the end in blocks of trips."""
+    one_block = test + block * (test - _fixed_test(target))
     saving = (trips - 1) * _saved_by_skipping(loop, target)
-    return Gain(saving, cost + target.call, loss=cost + trips * _counting(target))
+    cost = math.ceil(trips / block) * one_block
+    return Gain(saving, cost + target.call, loss=one_block + trips * _counting(target))
 
 
 def _counting(target: Target) -> float:

@@ -97,7 +97,8 @@ ZEROS = {
 def test_zeros(name):
     fun, expected = ZEROS[name]
     graph = graph_of(fun, FLAGS, X)
-    assert [zero.along for zero in graph.zero_where(graph.jaxpr.outvars[0])] == expected
+    result = graph.jaxpr.outvars[0]
+    assert [zero.along(result) for zero in graph.zero_where(result)] == expected
 
 
 def test_a_restriction_runs_on_a_window_or_on_rows():

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import pytest
 from helpers import X, assert_close
 
+import jaxpasses
 from jaxpasses import explain, optimize
 
 
@@ -42,3 +43,9 @@ def test_an_equinox_module_with_leaves_that_are_not_arrays():
     parts = eqx.partition(model, eqx.is_array)
     assert any(remark.applied for remark in explain(apply)(*parts, True, X).remarks)
     assert_close(apply(*parts, True, X), jax.vmap(model)(X))
+
+
+def test_a_runtime_error_shows_only_the_users_frames():
+    with jaxpasses.replace_jit(), pytest.raises(Exception, match="negative") as raised:
+        eqx.filter_jit(lambda x: eqx.error_if(x, x < 0, "negative"))(-jnp.ones(3))
+    assert jaxpasses.__path__[0] + "/" not in str(raised.value)

@@ -36,7 +36,10 @@ def contract(
     batch = [name for name in result if name in left and name in right]
     summed = [name for name in left if name not in result]
     numbers = tuple(tuple(tuple(map(side.index, names)) for side in (left, right)) for names in (summed, batch))
-    (product,) = ir.bind(eqn, operands, dimension_numbers=numbers)
+    # A sharding that splits nothing still has the old rank.
+    is_whole = all(map(ir.is_unsharded, (*eqn.invars, *eqn.outvars)))
+    sharding = None if is_whole else eqn.params["out_sharding"]
+    (product,) = ir.bind(eqn, operands, dimension_numbers=numbers, out_sharding=sharding)
     order = batch + [name for name in (*left, *right) if name in result and name not in batch]
     return lax.transpose(product, [order.index(name) for name in result])
 

@@ -23,9 +23,21 @@ def label(eqn: ir.Eqn) -> Labelling:
 
 def has_rule(eqn: ir.Eqn) -> bool:
     # With generators other than threefry, what one key gives depends on the batch that it is in.
-    keys = [atom for atom in (*eqn.invars, *eqn.outvars) if ir.has_dtype(atom, jax.dtypes.prng_key)]
-    draws = eqn.primitive.name.startswith("random_") and any("fry" not in str(ir.dtype(key)) for key in keys)
-    return eqn.primitive.name in _RULES and not draws
+    name, atoms = eqn.primitive.name, (*eqn.invars, *eqn.outvars)
+    if name.startswith("random_"):
+        keys = [atom for atom in atoms if ir.has_dtype(atom, jax.dtypes.prng_key)]
+        if any("fry" not in str(ir.dtype(key)) for key in keys):
+            return False
+    if name == "reshard":
+        return all(map(ir.is_unsharded, atoms))
+    return name in _RULES
+
+
+def may_be_batched(eqn: ir.Eqn) -> bool:
+    """Whether `vmap` of an equation surely gives what a loop over it does."""
+    if bodies := ir.bodies(eqn):
+        return all(may_be_batched(inner) for body in bodies for inner in body.jaxpr.eqns)
+    return has_rule(eqn)
 
 
 # The labels of a convolution's features: if their blocks are its groups, and else those made and those summed.
@@ -34,6 +46,7 @@ FEATURE_GROUPS, _FEATURES, _SUMMED_FEATURES = 1, 2, 3
 # The parameters that repeat a shape, and whether it is the first result's or the first operand's.
 SHAPE_PARAMS = {
     "broadcast_in_dim": ("shape", "result"),
+    "empty": ("shape", "result"),
     "iota": ("shape", "result"),
     "reshape": ("new_sizes", "result"),
     "slice": ("limit_indices", "operand"),
@@ -155,9 +168,15 @@ def _convolution(
     return operands, [labels(result, 0, _FEATURES)]
 
 
-def _window(eqn: ir.Eqn, window_dimensions: Sequence[int], padding: Any, **_: Any) -> Labelling:
-    wide = {axis for axis, (n, pads) in enumerate(zip(window_dimensions, padding)) if n != 1 or any(pads)}
-    return _aligned(eqn, wide.union(*(_changed_sizes(atom, eqn.outvars[0]) for atom in eqn.invars)))
+def _window(eqn: ir.Eqn, window_dimensions: Sequence[int], padding: Any, **params: Any) -> Labelling:
+    ones = [1] * len(window_dimensions)
+    steps = zip(window_dimensions, params["window_strides"], params.get("base_dilation", ones))
+    return _aligned(eqn, {axis for axis, (own, pads) in enumerate(zip(steps, padding)) if set(own) != {1} or any(pads)})
+
+
+def _for_each_key(eqn: ir.Eqn, **_: Any) -> Labelling:
+    """A key is split over the axes that it lacks, so along those a draw depends on its position."""
+    return _leading(eqn, _rank(eqn.invars[0]))
 
 
 def _indexed(eqn: ir.Eqn) -> tuple[Labels, Labels, Labels]:
@@ -209,7 +228,8 @@ def _side_by_side(eqn: ir.Eqn, **_: Any) -> Labelling:
 
 _RULES: dict[str, Callable[..., Labelling]] = {
     **dict.fromkeys(
-        [*families.ELEMENTWISE, "threefry2x32", "random_fold_in", "random_clone", "nonbatchable"], _elementwise
+        [*families.ELEMENTWISE, "threefry2x32", "random_fold_in", "random_clone", "nonbatchable", "reshard"],
+        _elementwise,
     ),
     **dict.fromkeys(["slice", "dynamic_slice", "tile"], _resizing),
     **dict.fromkeys([*families.CUMULATIVE, "split", "top_k"], _along("axis")),
@@ -219,6 +239,8 @@ _RULES: dict[str, Callable[..., Labelling]] = {
     **dict.fromkeys(families.SCATTERS, _scatter),
     **dict.fromkeys(families.FACTORIZATIONS, _matrices),
     **dict.fromkeys(["random_seed", "random_split", "random_wrap", "random_unwrap"], _common_prefix),
+    **dict.fromkeys(["random_bits", *families.SAMPLERS], _for_each_key),
+    **dict.fromkeys(["empty", "empty2"], lambda eqn, **_: _aligned(eqn)),
     "bitcast_convert_type": _common_prefix,
     "broadcast_in_dim": _broadcast,
     "conv_general_dilated": _convolution,
@@ -230,14 +252,14 @@ _RULES: dict[str, Callable[..., Labelling]] = {
     "lu_pivots_to_permutation": lambda eqn, **_: _leading(eqn, _rank(eqn.invars[0]) - 1),
     "optimization_barrier": _side_by_side,
     "pad": _pad,
-    "random_bits": lambda eqn, **_: _leading(eqn, _rank(eqn.invars[0])),
-    "random_gamma": _elementwise,
     "reduce": lambda eqn, dimensions, **_: _dropping(eqn, dimensions, reduced=True),
     "reshape": _reshape,
     "rev": _along("dimensions"),
     "squeeze": lambda eqn, dimensions: _dropping(eqn, dimensions, reduced=False),
     "stack": _stack,
+    "symmetric_product": _matrices,
     "transpose": _transpose,
     "triangular_solve": _triangular_solve,
+    "tridiagonal_solve": lambda eqn, **_: _leading(eqn, _rank(eqn.invars[0]) - 1),
     "unstack": lambda eqn, axis: _dropping(eqn, [axis], reduced=False),
 }

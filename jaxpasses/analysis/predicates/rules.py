@@ -171,7 +171,7 @@ def _first_true(algebra: Algebra, eqn: ir.Eqn, stack: Term) -> Term | None:
 
 
 _RULES: dict[str, Callable[..., Term | None]] = {
-    **dict.fromkeys(families.IDENTICAL, _same),
+    **dict.fromkeys([*families.IDENTICAL, "reshard"], _same),
     **dict.fromkeys(families.REARRANGING, _rearranged),
     **dict.fromkeys(["not", "and", "or", "xor"], _logic),
     **dict.fromkeys(["add", "sub", "mul", "min", "max"], _arithmetic),

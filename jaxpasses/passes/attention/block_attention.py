@@ -53,7 +53,9 @@ class BlockAttention(Pass):
         copies = functools.cache(lambda: Copies(site.graph))
         for exp in site.matches:
             is_large = self.block is not None or prices.has_many_scores(exp.outvars[0])
-            if is_large and len(ir.shape(exp.outvars[0])) > 1 and (softmax := match_softmax(exp, site.graph)):
+            if not is_large or len(ir.shape(exp.outvars[0])) < 2:
+                continue
+            if softmax := match_softmax(exp, site.graph, reads_all_keys=True):
                 yield self._propose(softmax, copies(), site)
 
     def _propose(self, softmax: Softmax, copies: Copies, site: Site) -> Proposal:
@@ -66,8 +68,10 @@ class BlockAttention(Pass):
         most_seen, is_fixed = sight.estimate()
         if (is_fixed and most_seen.all()) or not tiling.has_product or not site.fixed.isdisjoint(tiling.nodes):
             return None
+        scores = " x ".join(map(str, tiling.sizes))
+        if doubt := softmax.doubt:
+            return Refusal(f"computes all {scores} scores: {named(doubt.eqn)} {doubt.reason}", at=softmax.exp)
         if obstacle := tiling.obstacle:
-            scores = " x ".join(map(str, tiling.sizes))
             return Refusal(f"computes all {scores} scores: {named(obstacle)} needs the masked ones", at=softmax.exp)
 
         # Under a gradient, the original would need a branch around all that lies between its two passes.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,16 +13,11 @@ from jaxpasses.analysis import families
 from jaxpasses.analysis.bounds import bounds
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.passes.attention import exactness
-from jaxpasses.passes.attention.softmax import Attention, match_attention
+from jaxpasses.passes.attention.softmax import Attention, Obstacle, match_attention
 
 # Work from here on is worth keeping. What comes before, such as a mask made of the tokens, runs as it was written.
 _DEAR = frozenset({"conv_general_dilated", "dot_general", "gather", "scan"})
 _MOST_ROUNDS = 4
-
-
-class Obstacle(NamedTuple):
-    eqn: ir.Eqn
-    reason: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,6 +126,8 @@ class Causality:
         eqn, attention = self.graph.eqns[node], self._attention_at.get(node)
         if attention and attention.labels[node] == keys:
             if attention.peak not in self.attentions and eqn.primitive.name == "reduce_max":
+                if attention.hiding.doubt:
+                    return attention.obstacle
                 if not self._hides_later_keys(attention, queries):
                     return Obstacle(attention.exp, "has a mask that looks ahead, or that is not known before the loop")
                 self.attentions[attention.peak] = attention, queries

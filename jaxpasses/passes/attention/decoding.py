@@ -115,7 +115,7 @@ def _may_repeat_a_trip(loop: ir.Loop) -> bool:
     atoms = *loop.eqn.invars, *loop.eqn.outvars
     is_plain = all(ir.is_unsharded(x) and ir.has_static_shape(x) and not ir.varying_axes(x) for x in atoms)
     is_pure = effects.is_pure(loop.eqn, differentiable=False) and not effects.holds_undeclared_effect(loop.body)
-    return is_plain and is_pure and not loop.lanes and "while" not in ir.primitives_within(loop.body)
+    return is_plain and is_pure and not loop.lanes and not any(map(effects.may_hang, loop.body.eqns))
 
 
 def _may_end_early(counted: Counted, outer: Graph, body: Graph) -> bool:

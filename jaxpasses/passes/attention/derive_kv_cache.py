@@ -14,6 +14,7 @@ import functools
 from collections.abc import Sequence
 
 from jaxpasses import ir
+from jaxpasses.analysis import effects
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.marks import DERIVED_CACHE
 from jaxpasses.passes.attention import indices
@@ -119,6 +120,12 @@ def _cached_loop(
         effect = next((step for node, step in enumerate(graph.eqns) if not order.pure[node]), loop.eqn)
         return Obstacle(effect, "has an effect")
 
+    # A trip that fails its tests still runs to its end, on values that the original would not have had.
+    dear = order.descendants(
+        node for node, step in enumerate(graph.eqns) if any(facts[x].is_dear for x in step.outvars)
+    )
+    if inner := next((graph.eqns[node] for node in sorted(dear) if effects.may_hang(graph.eqns[node])), None):
+        return Obstacle(inner, "might never end on a stale cache")
     readers = {order.node(read.eqn) for read in reads}
     before = order.ancestors(order.producers(atom for read in reads for atom in read.eqn.invars))
     if again := readers & before:

@@ -11,11 +11,13 @@ import numpy as np
 from jax import lax
 
 from jaxpasses import ir
+from jaxpasses.analysis.marks import OWN_TEST
 from jaxpasses.passes.attention.masks import Hiding
 
 _LARGEST = float(np.finfo(np.float32).max)
 
 
+@OWN_TEST.scope()
 def stands_out(hiding: Hiding, peak: Any) -> Any:
     """For each row, whether its largest score is a number far above the hidden ones."""
     peak = lax.convert_element_type(peak, jnp.float32)
@@ -33,10 +35,17 @@ def hides_exactly(hiding: Hiding, peak: Any, divisors: Iterable[Any]) -> Any:
 
 
 def stays_hidden(hiding: Hiding, values: ir.Values) -> Any:
-    """Whether what is added after a mask is too small to lift a hidden score. A NaN is not."""
+    """Whether the addends are too small to lift a hidden score. A NaN is not."""
+
+    def read(atom: ir.Atom) -> Any:
+        return jnp.asarray(values.read(atom), jnp.float32)
+
     lift = jnp.float32(0)
     for addend in hiding.addends:
-        lift += jnp.max(addend.factor * jnp.asarray(values.read(addend.operand), jnp.float32), initial=0)
+        if addend.partner is None:
+            lift += jnp.max(addend.factor * read(addend.operand), initial=0)
+        else:
+            lift += addend.factor * jnp.abs(read(addend.operand)).max() * jnp.abs(read(addend.partner)).max()
     return lift < most_lift(hiding)
 
 

@@ -14,7 +14,7 @@ from jaxpasses.analysis.bounds import bounds
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.marks import PADDING
 
-# The contract's bound: a bias this low hides a position whatever its score.
+# A bias this low hides a position whose score is known to be moderate.
 MASKING_BIAS = -1e9
 # Half of the way up from a hidden score this low, a weight still underflows to zero in any dtype.
 _HIGHEST_HIDDEN_SCORE = -1e4
@@ -32,6 +32,7 @@ class Mask:
     Attributes:
         hidden_when: For a select's predicate, the value that hides. For a bias, None.
         sign: -1 for a bias that is subtracted.
+        limit: The highest bias that hides.
         places: For each axis of `operand`, that of the softmax along which it lies, if any.
     """
 
@@ -39,13 +40,14 @@ class Mask:
     axis: int
     hidden_when: bool | None
     sign: int = 1
+    limit: float = MASKING_BIAS
     places: tuple[int | None, ...] = ()
 
     def shows(self, value: Any) -> Any:
         """Where a value of `operand` hides nothing."""
         if self.hidden_when is not None:
             return (value > 0) ^ self.hidden_when
-        return ~(self.sign * value <= masking_bias(ir.dtype(self.operand)))
+        return ~(self.sign * value <= _rounded(self.limit, ir.dtype(self.operand)))
 
     def shown_bounds(self, graph: Graph, chosen: dict[int, Any]) -> tuple[Any, Any]:
         """Where it surely hides nothing, and where it may not. `chosen` is as for `bounds`."""
@@ -55,10 +57,14 @@ class Mask:
 
 @dataclasses.dataclass(frozen=True)
 class Addend:
-    """`factor * operand` is added to scores that a mask has already hidden, and may lift them."""
+    """A term of the hidden scores, which may lift them.
+
+    It is `factor * operand`. With a partner, it is a matrix product that `factor * |operand| * |partner|` bounds.
+    """
 
     operand: ir.Atom
     factor: float
+    partner: ir.Atom | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,15 +74,18 @@ class Hiding:
     Attributes:
         floor: But for the addends, hidden scores lie below twice this. They weigh nothing if each row's largest
             score lies above it, and the addends lift them by less than half of the way up to it.
+        doubt: The sum with a bias that a large score could outweigh, if the masks count on such a bias.
     """
 
     masks: tuple[Mask, ...] = ()
     addends: tuple[Addend, ...] = ()
     floor: float = -np.inf
+    doubt: ir.Eqn | None = None
 
     @property
     def operands(self) -> list[ir.Atom]:
-        return [*(mask.operand for mask in self.masks), *(addend.operand for addend in self.addends)]
+        terms = (atom for addend in self.addends for atom in (addend.operand, addend.partner) if atom is not None)
+        return [*(mask.operand for mask in self.masks), *terms]
 
 
 class _Step(NamedTuple):
@@ -89,9 +98,42 @@ class _Step(NamedTuple):
     factor: float = 1.0
 
 
-def find_hiding(scores: ir.Atom, axis: int, graph: Graph) -> Hiding:
-    """Walk back from the softmax through whatever keeps a hidden score very low."""
-    hiding, walked = Hiding(), []
+class _Found(NamedTuple):
+    """A mask, the equation that applies it, how low it puts a score, and what is added afterwards."""
+
+    mask: Mask
+    eqn: ir.Eqn
+    level: float
+    addends: tuple[Addend, ...]
+
+
+def find_hiding(scores: ir.Atom, axis: int, graph: Graph, *, reads_all_keys: bool = False) -> Hiding:
+    """The masks of a softmax.
+
+    Args:
+        reads_all_keys: Whether new code can afford one pass over the queries and keys, to bound their product.
+    """
+    found, terms = _walk_back(scores, axis, graph, reads_all_keys)
+    if not found:
+        return Hiding()
+    floor = max(one.level for one in found) / 2
+    biases = [one for one in found if one.mask.hidden_when is None]
+    outweighed = [one for one in biases if "lowest" not in _origins(one.mask.operand, graph)]
+    if outweighed and terms is not None:
+        return Hiding(tuple(one.mask for one in found), terms, floor)
+    # Of scores that have no bound, only the lowest number of their type is sure to hide all.
+    sure = [one for one in found if one not in outweighed or "huge" not in _origins(one.mask.operand, graph)]
+    if not sure:
+        return Hiding(tuple(one.mask for one in found), found[-1].addends, floor, doubt=found[0].eqn)
+    masks = (dataclasses.replace(one.mask, limit=_lowest(one.eqn.outvars[0])) for one in sure)
+    return Hiding(tuple(masks), sure[-1].addends, floor)
+
+
+def _walk_back(
+    scores: ir.Atom, axis: int, graph: Graph, reads_all_keys: bool
+) -> tuple[list[_Found], tuple[Addend, ...] | None]:
+    """The masks on the way back from the softmax, and all terms of the scores if each has a bound."""
+    found, walked = [], []
     # What is done to the scores after the point that the walk has reached.
     scale, highest_fill = 1.0, -np.inf
     addends: list[Addend] = []
@@ -104,21 +146,26 @@ def find_hiding(scores: ir.Atom, axis: int, graph: Graph) -> Hiding:
         level = highest_fill if step.fill is not None else max(highest_fill, MASKING_BIAS * scale)
         # A term that is made from the masked scores, such as their maximum, cannot be bounded beforehand.
         if step.mask and level <= _HIGHEST_HIDDEN_SCORE and not graph.order.between(walked):
-            hiding = Hiding(
-                (*hiding.masks, dataclasses.replace(step.mask, places=places)),
-                tuple(addends),
-                max(hiding.floor, level / 2),
-            )
+            found.append(_Found(dataclasses.replace(step.mask, places=places), eqn, level, tuple(addends)))
         if step.addend:
             addends.append(Addend(step.addend.operand, step.addend.factor * scale))
         scale *= step.factor
 
         kept = views.kept_axes(eqn, step.position)
         if axis not in kept:
-            break
+            return found, None
         scores, axis = eqn.invars[step.position], kept.index(axis)
         places = tuple(None if own is None else places[own] for own in kept)
-    return hiding
+    if eqn is None or graph.order.between([*walked, graph.order.node(eqn)]):
+        return found, None
+    if eqn.primitive.name == "tanh" and scale < -_HIGHEST_HIDDEN_SCORE / 10:  # a soft cap
+        return found, tuple(addends)
+    if eqn.primitive.name == "dot_general" and reads_all_keys:
+        (summed, _), _ = eqn.params["dimension_numbers"]
+        left, right = eqn.invars
+        depth = ir.count([ir.shape(left)[axis] for axis in summed])
+        return found, (*addends, Addend(left, scale * depth, right))
+    return found, None
 
 
 def _step_back(eqn: ir.Eqn, axis: int, graph: Graph) -> _Step | None:
@@ -157,9 +204,8 @@ def hiding_case(select: ir.Eqn, graph: Graph) -> int | None:
     """The case of a two-way select that is a constant low enough to hide."""
     if len(select.invars) != 3:
         return None
-    dtype = ir.dtype(select.outvars[0])
-    lowest = float(jnp.finfo(dtype).min)
-    limit = float(masking_bias(dtype)) if lowest < MASKING_BIAS else lowest
+    (result,) = select.outvars
+    limit = max(float(_rounded(MASKING_BIAS, ir.dtype(result))), _lowest(result))
     for case, atom in enumerate(select.invars[1:]):
         if (value := graph.constant(atom)) is not None and value <= limit:
             return case
@@ -188,7 +234,11 @@ def _may_mask(bias: ir.Atom, graph: Graph) -> bool:
 
 
 def _origins(atom: ir.Atom, graph: Graph) -> set[str]:
-    """The primitives that a float comes from, with "huge" for a very large constant and "input" for an array."""
+    """The primitives that a float comes from.
+
+    Beside them stand "input" for an array, "huge" for a very large constant and "lowest" for its type's limit.
+    """
+    largest = -_lowest(atom)
     seen: set[ir.Eqn] = set()
     origins, stack = set(), [atom]
     while stack and len(seen) < _FURTHEST_ORIGIN:
@@ -197,12 +247,12 @@ def _origins(atom: ir.Atom, graph: Graph) -> set[str]:
             continue
         if (value := graph.constant(atom)) is not None:
             if abs(value) >= 0.99 * -MASKING_BIAS:  # as it rounds in bfloat16
-                origins.add("huge")
+                origins.update(["huge", "lowest"] if abs(value) >= largest else ["huge"])
         elif (eqn := graph.producer(atom)) is None:
             if ir.size(atom) > 1:
                 origins.add("input")
         elif eqn.primitive.name == "log":  # of a zero
-            origins.add("huge")
+            origins.update(["huge", "lowest"])
         elif eqn.primitive.name not in _PASSING_ON:
             origins.add(eqn.primitive.name)
         elif eqn not in seen:
@@ -216,7 +266,11 @@ def _keeps_low_scores(convert: ir.Eqn) -> bool:
     return ir.has_dtype(convert.invars[0], jnp.floating) and ir.dtype(convert.outvars[0]).itemsize >= 2
 
 
-def masking_bias(dtype: np.dtype) -> Any:
-    """The bound as a user's -1e9 comes out in this dtype. In float16 that is minus infinity."""
+def _lowest(atom: ir.Atom) -> float:
+    return float(jnp.finfo(ir.dtype(atom)).min)
+
+
+def _rounded(bias: float, dtype: np.dtype) -> Any:
+    """A bias as it comes out in this dtype. In float16, -1e9 is minus infinity."""
     with np.errstate(over="ignore"):
-        return np.float64(MASKING_BIAS).astype(dtype)
+        return np.float64(bias).astype(dtype)

@@ -5,15 +5,21 @@ from __future__ import annotations
 import dataclasses
 import heapq
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 
 from jaxpasses import ir
-from jaxpasses.analysis import vanishing
+from jaxpasses.analysis import effects, vanishing
 from jaxpasses.analysis.copies import Copies
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.views import Step
 from jaxpasses.passes.attention.masks import Hiding, find_hiding, hiding_case, is_flat
+
+
+class Obstacle(NamedTuple):
+    eqn: ir.Eqn
+    reason: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +36,12 @@ class Softmax:
     def peak(self) -> ir.Var:
         """Each row's largest score, as it is subtracted."""
         return self.shift.invars[1]  # type: ignore[return-value]
+
+    @property
+    def doubt(self) -> Obstacle | None:
+        """Why its masks may hide nothing after all."""
+        reason = "adds a finite bias, which a large score could outweigh; mask with jnp.where or with -inf"
+        return Obstacle(self.hiding.doubt, reason) if self.hiding.doubt else None
 
     def varying_axes(self, copies: Copies) -> list[int]:
         """The axes along which some mask does not just repeat itself."""
@@ -49,7 +61,7 @@ class Attention:
         labels: For each node that runs along the positions, their label.
         nodes: Those nodes, and the ones between them.
         weights: The values that are zero at hidden positions, with the axis of the positions.
-        obstacle: An equation that needs the hidden positions after all, if there is one.
+        obstacle: What needs the hidden positions after all, if there is one.
     """
 
     exp: ir.Eqn
@@ -59,10 +71,10 @@ class Attention:
     labels: dict[int, int]
     nodes: Sequence[int]
     weights: dict[ir.Var, int]
-    obstacle: ir.Eqn | None
+    obstacle: Obstacle | None
 
 
-def match_softmax(exp: ir.Eqn, graph: Graph) -> Softmax | None:
+def match_softmax(exp: ir.Eqn, graph: Graph, *, reads_all_keys: bool = False) -> Softmax | None:
     shift = graph.producer(exp.invars[0])
     if shift is None or shift.primitive.name != "sub":
         return None
@@ -75,7 +87,7 @@ def match_softmax(exp: ir.Eqn, graph: Graph) -> Softmax | None:
     (axis,) = maximum.params["axes"]
     if ir.shape(scores) != ir.shape(shift.outvars[0]) or not is_flat(peak, axis, graph):
         return None
-    hiding = find_hiding(scores, axis, graph)
+    hiding = find_hiding(scores, axis, graph, reads_all_keys=reads_all_keys)
     return Softmax(exp, shift, maximum, axis, hiding) if hiding.masks else None
 
 
@@ -89,7 +101,8 @@ def match_attention(exp: ir.Eqn, graph: Graph) -> Attention | None:
         return None
     labels |= {graph.order.node(eqn): axis for eqn in (softmax.maximum, shift, exp)}
     between = graph.order.between(labels)
-    obstacle = _obstacle(shift, labels, weights, between, graph)
+    reader = _reader_of_hidden(shift, labels, weights, between, graph)
+    obstacle = Obstacle(reader, "needs the masked ones") if reader else softmax.doubt
     nodes = sorted(between.union(labels))
     return Attention(
         exp, ir.shape(exp.outvars[0])[axis], softmax.hiding, softmax.peak, labels, nodes, weights, obstacle
@@ -160,14 +173,15 @@ def _passage(eqn: ir.Eqn, weights: dict[ir.Var, int], graph: Graph) -> vanishing
     return passage if is_kept or passage.is_summed else None
 
 
-def _obstacle(
+def _reader_of_hidden(
     shift: ir.Eqn, labels: dict[int, int], weights: dict[ir.Var, int], between: set[int], graph: Graph
 ) -> ir.Eqn | None:
     (shifted,) = shift.outvars
     windowed = {*weights, shifted}
     blocking = [node for node in graph.order.readers[shifted] if node not in labels]
     for node in between:
-        if not graph.order.pure[node] or not windowed.isdisjoint(ir.variables(graph.eqns[node].invars)):
+        eqn = graph.eqns[node]
+        if not graph.order.pure[node] or effects.may_hang(eqn) or not windowed.isdisjoint(ir.variables(eqn.invars)):
             blocking.append(node)
     if blocking:
         return graph.eqns[min(blocking)]

@@ -12,11 +12,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxpasses import ir
+from jaxpasses.analysis.axes import Labels
 from jaxpasses.analysis.marks import ALL_LANES
 from jaxpasses.analysis.parts import Window
 from jaxpasses.analysis.views import Step
 from jaxpasses.passes.attention import exactness
-from jaxpasses.passes.attention.causality import Causality, Obstacle
+from jaxpasses.passes.attention.causality import Causality
+from jaxpasses.passes.attention.softmax import Obstacle
 
 # A value at the one position along an axis.
 Row = tuple[ir.Var, int]
@@ -212,11 +214,22 @@ class Trip:
             return self.give(var, axis, self.row(var, axis))
         signature, operands = plan.graph.axes[eqn], []
         for atom, labels in zip(eqn.invars, signature.operands):
-            operands.append(self.row(atom, labels.index(label)) if label in labels else self.values.read(atom))
+            operand = self.row(atom, labels.index(label)) if label in labels else self.values.read(atom)
+            operands.append(self._without_later_keys(operand, atom, labels, eqn))
         results = plan.graph.axes.resize(eqn, operands, {label: Fraction(1, plan.facts.length)})
         for result, row, labels in zip(eqn.outvars, results, signature.results):
             if label in labels:
                 self.give(result, labels.index(label), row)
+
+    def _without_later_keys(self, value: Any, atom: ir.Atom, labels: Labels, eqn: ir.Eqn) -> Any:
+        """Later positions of a cache hold zeros, of which a division may have made NaNs. A sum skips them."""
+        lags, kept = self._plan.facts[atom].lags, self._plan.graph.axes[eqn].results[0]
+        if eqn.primitive.name not in ("dot_general", "reduce_sum") or len(lags) != 2:
+            return value
+        for axis in (axis for axis in lags if labels[axis] not in kept):
+            with ALL_LANES.scope():
+                value = _only_where(lax.broadcasted_iota(jnp.int32, value.shape, axis) <= self._window.start, value)
+        return value
 
     def _scan(self, node: int) -> None:
         plan, eqn = self._plan.inner[node], self._plan.graph.eqns[node]

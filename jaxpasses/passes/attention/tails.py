@@ -20,9 +20,8 @@ from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.vanishing import PRODUCTS, vanishing_results
 from jaxpasses.analysis.views import Step
 from jaxpasses.passes.attention import lengths
-from jaxpasses.passes.attention.causality import Obstacle
 from jaxpasses.passes.attention.lengths import Runs
-from jaxpasses.passes.attention.softmax import Softmax
+from jaxpasses.passes.attention.softmax import Obstacle, Softmax
 
 Corner = frozenset[int]
 
@@ -148,6 +147,8 @@ class Tails:
             if (self.made(atom) or runs) != runs:
                 return Obstacle(eqn, "mixes them with the others")
         by_label, summed = self._labels(node), self.sums(node)
+        if summed and node in self.softmaxes and (doubt := self.softmaxes[node].doubt):
+            return doubt
         for tail in _corners(summed):
             if (claims := self._why_nothing(node, tail)) is None:
                 return Obstacle(eqn, "counts them too")

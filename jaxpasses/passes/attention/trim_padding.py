@@ -15,6 +15,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from jaxpasses import ir
+from jaxpasses.analysis import effects
 from jaxpasses.analysis.copies import Copies
 from jaxpasses.analysis.marks import ATTENTION_WINDOW, DERIVED_CACHE, SHORTER_LENGTH
 from jaxpasses.passes.attention.batch_rows import find_batch
@@ -96,6 +97,9 @@ class TrimPadding(Pass):
                 at=effect,
             )
 
+        if loop := next(filter(effects.may_hang, eqns), None):
+            reason = f"the last of {length} positions may be padding, but {named(loop)} might not end without them"
+            return Refusal(reason, at=loop)
         trimmed = Trimmed(tails, tests, lengths)
         memory = memory_note(sum(map(ir.nbytes, trimmed.outputs)), "the branch's results")
         return Rewrite.replaying(

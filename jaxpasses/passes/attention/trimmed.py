@@ -19,6 +19,7 @@ from jaxpasses.passes.attention import exactness
 from jaxpasses.passes.attention.lengths import Runs
 from jaxpasses.passes.attention.tail_tests import Tail, TailTests
 from jaxpasses.passes.attention.tails import Claim, Divides, Hides, Tails
+from jaxpasses.rewriting.masking import all_finite
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +90,8 @@ class Trimmed:
 
         with ir.located_at(tails.first.exp), ATTENTION_WINDOW.scope():
             is_exact = self.tests.hold(late, values, tail) & self._is_sound(head_of, tail)
+            # A NaN beside the mask fills the tail too, where we pad with zeros.
+            is_exact &= all_finite(heads[var] for var in self.outputs if var in tails.padded)
         return ir.varying_like(is_exact, self.outputs), values.read_all(self.outputs)
 
     def _is_sound(self, head_of: Callable[[int, int], Any], tail: Tail) -> Any:

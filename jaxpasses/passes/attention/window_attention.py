@@ -80,8 +80,8 @@ class WindowAttention(Pass):
             windows = prices.windows(attention.length, eqns, site.code_allowance(price(site.target).saving))
         if not windows:
             return None
-        if attention.obstacle:
-            reason = f"reads all {attention.length} positions: {named(attention.obstacle)} needs the masked ones"
+        if obstacle := attention.obstacle:
+            reason = f"reads all {attention.length} positions: {named(obstacle.eqn)} {obstacle.reason}"
             return Refusal(reason) if site.pays(price(site.target)) else None
 
         return Rewrite.replaying(

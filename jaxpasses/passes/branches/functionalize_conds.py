@@ -47,7 +47,7 @@ def _propose(site: Site) -> Iterator[Rewrite | Refusal]:
         return site.pays(branches.one_branch(plan, site.target))
 
     hopeless: set[int] = set()
-    for group in choices_by_predicate(site.graph, strict=site.strict):
+    for group in choices_by_predicate(site.graph, site.keeps_nans):
         selects = [choice for choice in group if choice.kind != "cond" and choice.node not in site.fixed]
         if all(choice.node in hopeless for choice in selects):
             continue

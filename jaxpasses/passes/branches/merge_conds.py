@@ -47,7 +47,7 @@ class MergeConds(Pass):
 
     def _merge(self, site: Site) -> Iterator[Rewrite | Refusal]:
         plan_for = functools.partial(plan_regions, site.graph, fixed=site.fixed, max_copies=self.max_copies)
-        for group in choices_by_predicate(site.graph, strict=site.strict):
+        for group in choices_by_predicate(site.graph, site.keeps_nans):
             choices = [choice for choice in group if choice.node not in site.fixed]
             if not _conds(choices) or _is_settled(choices, site):
                 continue

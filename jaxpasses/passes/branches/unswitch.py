@@ -53,7 +53,8 @@ def unswitch(loop: ir.Eqn, site: Site, *, max_copies: int) -> Proposal:
 def _conds_on_invariant_predicates(graph: Graph, body: ir.Body) -> list[list[Choice]]:
     invariant = {var for node in graph.order.loop_invariant(body.fixed) for var in graph.eqns[node].outvars}
     invariant.update(body.fixed)
-    groups = ([choice for choice in group if choice.kind == "cond"] for group in choices_by_predicate(graph))
+    choices = choices_by_predicate(graph, keeps_nans=lambda _: True)
+    groups = ([choice for choice in group if choice.kind == "cond"] for group in choices)
     return [conds for conds in groups if conds and conds[0].selector in invariant]
 
 

@@ -58,7 +58,7 @@ class CompactLanes(Pass):
         graph = site.graph
         if graph.scope.branch_depth >= lanes.DEEPEST or not self._is_fair_share(site.timing.of_body, site):
             return
-        groups, views = choices_by_flags(site.matches, graph, strict=site.strict)
+        groups, views = choices_by_flags(site.matches, graph, site.keeps_nans)
         for group in groups:
             # Most lanes pass a fixed pattern, such as a triangle.
             if self.min_gain and group[0].selector in graph.constants:
@@ -120,7 +120,7 @@ def _price(region: Region, arms: Sequence[Arm], flags: Sequence[View], target: T
 def _rewrite(compaction: Compaction, site: Site) -> Rewrite:
     region, arms = compaction.region, compaction.arms
     hazards = Hazard.INDEXES | Hazard.BRANCHES | Hazard.NO_DERIVATIVE
-    if any(choice.drops_nan for choice in region.choices):
+    if erasing := [choice.eqn for choice in region.choices if choice.drops_nan]:
         hazards |= Hazard.DROPS_NAN
 
     return Rewrite.replaying(
@@ -131,6 +131,7 @@ def _rewrite(compaction: Compaction, site: Site) -> Rewrite:
         outputs=compaction.outputs,
         price=functools.partial(_price, region, arms, compaction.flags),
         hazards=hazards,
+        erasing=erasing,
         growth=sum(arm.growth for arm in arms),
         notes=[note for arm in arms for note in _describe(arm, compaction, site)],
     )

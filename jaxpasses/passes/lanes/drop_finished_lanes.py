@@ -65,10 +65,9 @@ class DropFinishedLanes(Pass):
         if not effects.may_run_on_fewer_lanes(eqn):
             return Refusal("all lanes make every trip, since the loop has an effect")
 
-        table, flags_axis = AxisTable(apart=ir.ACROSS_LANES), ir.shape(flags).index(count)
+        table, flags_axis = AxisTable(trusts_libraries=True), ir.shape(flags).index(count)
         signature = table[eqn]
-        label = signature.inner[0][flags][flags_axis]
-        if label is None or signature.blocks[label] != count:
+        if (label := table.lane_label(loop, flags, flags_axis)) is None:
             mixer = next((one for (i, a), one in signature.mixers.items() if ir.shape(eqn.outvars[i])[a] == count), eqn)
             return Refusal(f"all lanes make every trip, since {named(mixer)} may mix them")
         axes = [labels.index(label) if label in labels else None for labels in signature.operands]
@@ -133,13 +132,17 @@ def _share_counters(eqn: ir.Eqn, site: Site) -> Proposal:
 
 
 def _equal_counters(loop: ir.Loop, graph: Graph) -> dict[int, tuple[int, int]]:
-    """The counters that start alike in all lanes and index something. Lanes that have ended do not use theirs."""
+    """The counters that start alike in all lanes and index something.
+
+    A lane that has ended then counts on, so what it makes of that must reach no other lane and start no loop.
+    """
     if not loop.lanes or not effects.may_run_on_fewer_lanes(loop.eqn):
         return {}
     body, equal = graph.enter(ir.bodies(loop.eqn)[1]), {}
     for carry, step in counters.steps(loop):
         start = graph.constant(carry.start)
-        readers = (body.eqns[node] for node in body.order.descendants(body.order.readers[carry.old]))
-        if start is not None and any(eqn.primitive.name in _INDEXING for eqn in readers):
+        readers = [body.eqns[node] for node in body.order.descendants(body.order.readers[carry.old])]
+        is_index = any(eqn.primitive.name in _INDEXING for eqn in readers)
+        if start is not None and is_index and not any(map(effects.may_hang, readers)):
             equal[carry.number] = int(start), step
-    return equal
+    return equal if equal and graph.axes.keeps_lanes_apart(loop) else {}

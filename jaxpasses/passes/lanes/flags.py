@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from jaxpasses import ir
 from jaxpasses.analysis.choices import Choice, Kind, latest_first
@@ -16,11 +16,11 @@ _Cases = list[tuple[ir.Atom, ...]]
 
 
 def choices_by_flags(
-    eqns: Sequence[ir.Eqn], graph: Graph, *, strict: bool
+    eqns: Sequence[ir.Eqn], graph: Graph, keeps_nans: Callable[[ir.Eqn], bool]
 ) -> tuple[list[list[Choice]], dict[int, View]]:
     """The choices on each array of flags, latest first, and how each node's predicate views its flags.
 
-    With `strict`, those that could hide a NaN form groups of their own.
+    Those that could hide a NaN that must be kept form groups of their own.
     """
     groups: dict[Hashable, list[Choice]] = collections.defaultdict(list)
     views: dict[int, View] = {}
@@ -38,7 +38,7 @@ def choices_by_flags(
         kind: Kind = "select" if all(cases) else "gate"
         assert isinstance(flags.source, ir.Var)
         choice = Choice(node, eqn, kind, flags.source, graph.terms, arms, tuple(cases[arm] for arm in arms))
-        groups[root, flags.shape, len(cases), strict and choice.drops_nan].append(choice)
+        groups[root, flags.shape, len(cases), choice.drops_nan and keeps_nans(eqn)].append(choice)
         views[node] = flags
     return latest_first(groups.values(), graph), views
 
@@ -53,7 +53,7 @@ def _predicate_and_cases(eqn: ir.Eqn, graph: Graph) -> tuple[ir.Atom, _Cases] | 
         which, *cases = eqn.invars
         return (which, [(case,) for case in cases]) if len(cases) > 1 else None
     for zero in graph.zero_where(result):
-        if zero.origin is eqn and graph.range(zero.operand).is_flag:
+        if zero.origin is eqn and graph.range(zero.operand).is_flag and not (zero.masking and zero.masking.beside):
             value = eqn.invars[1] if zero.operand is eqn.invars[0] else eqn.invars[0]
             if (ir.shape(value), ir.dtype(value)) == (ir.shape(result), ir.dtype(result)):
                 return zero.operand, [(), (value,)]

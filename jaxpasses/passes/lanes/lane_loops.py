@@ -16,6 +16,7 @@ from jaxpasses import ir
 from jaxpasses.analysis import parts
 from jaxpasses.analysis.axes import AxisTable
 from jaxpasses.analysis.marks import ALL_LANES, LIVE_LANES
+from jaxpasses.rewriting.counted import wrapped
 from jaxpasses.targets.finished_lanes import ROUNDS_PER_DOUBLING, Schedule
 
 
@@ -59,7 +60,9 @@ class LaneLoop:
             carry = list(state.carry)
             for number, (start, size) in self.counters.items():
                 like = carry[number]
-                carry[number] = lax.full_like(like, start + size * state.trips.astype(like.dtype))
+                carry[number] = lax.full_like(
+                    like, like.dtype.type(start) + wrapped(size, like.dtype) * state.trips.astype(like.dtype)
+                )
             carry = ir.evaluate(self.body, [*self.loop.split(operands).constants, *carry])
             carry = [ir.with_weak_type(jnp.asarray(x), False) for x in carry]
             if self.loop.lanes:

@@ -107,7 +107,7 @@ class _Search:
         return None
 
     def _product(self, eqn: ir.Eqn, summed: _Sum) -> _Sum | None:
-        if not lanes.is_worth_summing_within(eqn):
+        if ir.has_algorithm(eqn) or not lanes.is_worth_summing_within(eqn):
             return None
         self.reads += eqn.invars[-2:]
         self.products.append(eqn)

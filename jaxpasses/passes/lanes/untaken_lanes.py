@@ -13,11 +13,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxpasses import ir
+from jaxpasses.analysis import effects
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.marks import TAKEN_LANES
 from jaxpasses.analysis.parts import spread
 from jaxpasses.analysis.views import Step
-from jaxpasses.rewriting import Proposal, Rewrite, Site
+from jaxpasses.rewriting import Proposal, Refusal, Rewrite, Site
 from jaxpasses.rewriting.branching import case_number
 
 # A value, and where the loop's lane axes lie in it.
@@ -41,6 +42,8 @@ def skip_untaken(eqn: ir.Eqn, site: Site) -> Proposal:
     use = _only_use(loop, graph)
     if use is None or ir.varying_axes(use.flags) != ir.varying_axes(eqn.outvars[0]):
         return None
+    if not graph.axes.keeps_lanes_apart(loop):
+        return Refusal("lanes that discard this loop's result still run it, since they may affect the others")
     # The flags may be computed after the loop, but not from it.
     later = sorted(other for other in graph.order.ancestors(graph.order.producers([use.flags])) if other >= node)
     if node in later or not all(graph.order.pure[other] for other in later):
@@ -95,8 +98,7 @@ def _selected_by(eqn: ir.Eqn, var: ir.Var, axes: tuple[int | None, ...], graph: 
 def _follow(eqn: ir.Eqn, var: ir.Var, axes: tuple[int | None, ...], loop: ir.Loop, graph: Graph) -> list[_Along] | None:
     """Where the lanes lie in the results of an equation that keeps them apart."""
     # Another loop might never end on what a skipped lane holds.
-    has_loops = eqn.primitive.name == "while" or any("while" in ir.primitives_within(b.jaxpr) for b in ir.bodies(eqn))
-    if has_loops or not graph.order.pure[graph.order.node(eqn)]:
+    if effects.may_hang(eqn) or not graph.order.pure[graph.order.node(eqn)]:
         return None
     signature, found = graph.axes[eqn], []
     for atom, labels in zip(eqn.invars, signature.operands):

@@ -20,7 +20,7 @@ from jaxpasses import ir
 from jaxpasses.analysis import effects, families
 from jaxpasses.analysis.freezing import Freeze, find_freezes
 from jaxpasses.analysis.graph import Graph
-from jaxpasses.analysis.marks import EXITS_EARLY, LIVE_LANES, SPLIT_LOOP
+from jaxpasses.analysis.marks import EXITS_EARLY, LIVE_LANES, OWN_TEST, SPLIT_LOOP
 from jaxpasses.rewriting import Hazard, Pass, Proposal, Refusal, Rewrite, Rule, Site
 from jaxpasses.rewriting.counted import Counted, State
 from jaxpasses.rewriting.wording import memory_note, plural
@@ -56,29 +56,33 @@ class ExitEarly(Pass):
             return None
         body = graph.enter(ir.bodies(eqn)[-1])
         read = [i for i, var in enumerate(eqn.outvars) if graph.order.is_read(var)]
-        freezes = sorted(find_freezes(loop, body, read, counted.steps, loops.MOST_FLAGS), key=lambda one: one.drops_nan)
+        freezes = sorted(
+            find_freezes(loop, body, read, counted.steps, loops.MOST_FLAGS), key=lambda one: bool(one.erasing)
+        )
         if not effects.is_pure(eqn, differentiable=False):
             return Refusal("this loop makes every trip, since it has an effect") if freezes else None
         rewrites = [self._frozen(counted, freeze, site.target) for freeze in freezes]
         if _repeats_itself(counted, body):
             rewrites.append(self._settled(counted, site.target))
-        allowed = [one for one in rewrites if not (site.strict and Hazard.DROPS_NAN in one.hazards)]
+        allowed = [one for one in rewrites if not site.need_for_nans(one)]
         paying = [one for one in allowed if one.price and site.pays(one.price(site.target))]
         return paying[0] if paying else rewrites[0] if freezes else None
 
     def _frozen(self, counted: Counted, freeze: Freeze, target: Target) -> Rewrite:
         loop, trips = counted.loop, counted.estimated_trips
         test = functools.partial(loops.time_to_test, freeze.eqns, freeze.flags, loop)
-        hazards = Hazard.DROPS_NAN if freeze.drops_nan else Hazard.NONE
         if freeze.is_scheduled:
-            build = functools.partial(_until_last_needed, counted, freeze)
+            block = loops.trips_to_test_at_once(freeze.eqns, freeze.flags, trips)
+            build = functools.partial(_until_last_needed, counted, freeze, block)
             remark = "this loop ends after the last trip that can change its results"
-            return _rewrite(counted, build, remark, lambda on: loops.shortening(test(on), trips, loop, on), hazards)
+            return _rewrite(
+                counted, build, remark, lambda on: loops.shortening(test(on), trips, block, loop, on), freeze.erasing
+            )
         size = self.every or loops.block(test(target), loop, target)
         build = functools.partial(_until_frozen, counted, freeze, size)
         remark = f"this loop ends once its flags have frozen its results; tested every {_trips(size)}"
         return _rewrite(
-            counted, build, remark, lambda on: loops.exiting(test(on), trips, loop, on, has_flag=True), hazards
+            counted, build, remark, lambda on: loops.exiting(test(on), trips, loop, on, has_flag=True), freeze.erasing
         )
 
     def _settled(self, counted: Counted, target: Target) -> Rewrite:
@@ -96,11 +100,11 @@ def _rewrite(
     build: Callable[[ir.Values], Sequence[Any]],
     remark: str,
     price: Callable[[Target], Gain],
-    hazards: Hazard = Hazard.NONE,
+    erasing: Sequence[ir.Eqn] = (),
 ) -> Rewrite:
     # On several devices, asking whether all flags agree would be a collective.
-    hazards |= Hazard.NO_DERIVATIVE | Hazard.INDEXES
-    return Rewrite.replaying(build, counted.inputs, remark, price=price, hazards=hazards)
+    hazards = Hazard.NO_DERIVATIVE | Hazard.INDEXES | (Hazard.DROPS_NAN if erasing else Hazard.NONE)
+    return Rewrite.replaying(build, counted.inputs, remark, price=price, hazards=hazards, erasing=erasing)
 
 
 def _trips(count: int) -> str:
@@ -130,19 +134,36 @@ def _repeats_itself(counted: Counted, body: Graph) -> bool:
 def _holds(counted: Counted, freeze: Freeze, outer: ir.Values, carry: Sequence[Any], slices: Sequence[Any]) -> Any:
     values = ir.Values.entering(counted.loop.body, [*counted.constants(outer), *carry, *slices])
     values.replay(freeze.eqns)
-    return (values[freeze.flags] == jnp.asarray(freeze.value, ir.dtype(freeze.flags))).all()
+    flags = values[freeze.flags]
+    holds = flags == jnp.asarray(freeze.value, ir.dtype(freeze.flags))
+    if freeze.needs_plus_zero:
+        with OWN_TEST.scope():
+            holds &= _bits(flags) == 0
+    return holds.all()
 
 
-def _until_last_needed(counted: Counted, freeze: Freeze, values: ir.Values) -> list[Any]:
+def _until_last_needed(counted: Counted, freeze: Freeze, block: int, values: ir.Values) -> list[Any]:
+    """Search back from the end, `block` trips at a time, for the last trip that is not idle."""
     start, length = counted.begin(values), counted.length(values)
 
-    def is_idle(trip: Any) -> Any:
-        return _holds(counted, freeze, values, counted.counted_on(start, trip).carry, counted.slices(values, trip))
+    def needs(trip: Any) -> Any:
+        """How many trips must be made for the sake of this one."""
+        is_idle = _holds(counted, freeze, values, counted.counted_on(start, trip).carry, counted.slices(values, trip))
+        return jnp.where(is_idle, 0, trip + 1)
 
-    trips = lax.iota(jnp.int32, length)
+    def search(state: tuple[Any, Any]) -> tuple[Any, Any]:
+        first = jnp.maximum(state[0] - block, 0)
+        needed = needs(first) if block == 1 else jax.vmap(needs)(first + lax.iota(jnp.int32, block)).max()
+        return first, needed | none
+
+    none = ir.varying_like(jnp.int32(0), counted.inputs)
+    if block == length:
+        _, needed = search((jnp.int32(length), none))
+    else:
+        with EXITS_EARLY.scope():
+            _, needed = lax.while_loop(lambda s: (s[0] > 0) & (s[1] == 0), search, (jnp.int32(length), none))
     # One idle trip is made, since it gives the rows and the results that all later ones would.
-    end = jnp.minimum(jnp.where(jax.vmap(is_idle)(trips), 0, trips + 1).max() + 1, length)
-    return counted.finish(values, counted.run_until(values, start, end), period=1)
+    return counted.finish(values, counted.run_until(values, start, jnp.minimum(needed + 1, length)), period=1)
 
 
 def _until_frozen(counted: Counted, freeze: Freeze, size: int, values: ir.Values) -> list[Any]:
@@ -160,7 +181,8 @@ def _until_repeated(counted: Counted, size: int, values: ir.Values) -> list[Any]
     def block(old: State) -> tuple[State, Any]:
         trips = (length - old.trips - 1) % size + 1
         new = counted.run_block(values, old, size, trips)
-        same = [(_bits(old.carry[one.number]) == _bits(new.carry[one.number])).all() for one in _state(counted)]
+        with OWN_TEST.scope():
+            same = [(_bits(old.carry[one.number]) == _bits(new.carry[one.number])).all() for one in _state(counted)]
         return new, functools.reduce(jnp.logical_and, same, trips == size)
 
     length = counted.length(values)

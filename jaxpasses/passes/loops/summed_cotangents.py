@@ -85,6 +85,8 @@ def _is_linear(eqn: ir.Eqn, varying: Sequence[bool]) -> bool:
     name = eqn.primitive.name
     if not any(varying) or any(ir.dtype(atom) != ir.dtype(eqn.outvars[0]) for atom in eqn.invars):
         return False
+    if ir.has_algorithm(eqn):
+        return False
     if name in _ADDITIVE:
         return all(varying)
     return sum(varying) == 1 and (name in _PRODUCTS or (name == "div" and varying[0]))

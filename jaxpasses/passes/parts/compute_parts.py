@@ -52,10 +52,10 @@ class ComputeParts(Pass):
 
 
 def _propose(site: Site) -> Iterator[Proposal]:
-    has_sources = any(eqn.primitive.name in supports.SOURCES for eqn in site.matches)
+    has_sources = any(map(supports.is_source, site.matches))
     known = supports.find_supports(site.graph) if has_sources else {}
     yield from _rewrites(plan := _plan(site, known), site)
-    if known and site.strict:
+    if any(site.keeps_nans(site.graph.eqns[node]) for node in plan.sparse):
         yield from _rewrites(plan := _plan(site, {}), site)
     for node, request in plan.stops.items():
         yield _refusal(node, request, site)

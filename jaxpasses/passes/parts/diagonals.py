@@ -18,6 +18,8 @@ from jaxpasses import ir
 from jaxpasses.analysis.axes import Signature, contract
 from jaxpasses.analysis.counting import count_of
 from jaxpasses.analysis.graph import Graph
+from jaxpasses.analysis.marks import OWN_TEST
+from jaxpasses.analysis.parts import spread
 from jaxpasses.analysis.views import Step
 from jaxpasses.passes.parts.supports import is_plain
 from jaxpasses.rewriting import Hazard, Proposal, Rewrite, Site
@@ -65,7 +67,7 @@ def read_diagonal(eqn: ir.Eqn, site: Site) -> Proposal:
             eqn.invars,
             "a product with a diagonal matrix became a scaling" if is_product else "this sum reads only the diagonal",
             price=functools.partial(prices.on_diagonal, eqn, ir.shape(atom)[diagonal.axes[0]], graph),
-            hazards=Hazard.INDEXES | (Hazard.DROPS_NAN if is_product or diagonal.is_multiplied else Hazard.NONE),
+            hazards=Hazard.INDEXES | (Hazard.DROPS_NAN if diagonal.is_multiplied else Hazard.NONE),
         )
     return None
 
@@ -78,8 +80,8 @@ def _diagonal_of(atom: ir.Atom, graph: Graph) -> Diagonal | None:
     masks = [] if own.negated or not graph.range(atom).is_flag else [(own.source, own.axes, False)]
     for zero in graph.zero_where(atom):
         flags = graph.view(zero.operand, Step.SPREAD).source
-        if zero.along and zero.flag is graph.terms[flags]:
-            masks.append((flags, zero.along, zero.multiplied))
+        if zero.along(atom) and zero.flag is graph.terms[flags]:
+            masks.append((flags, zero.along(atom), zero.multiplied))
     for flags, along, is_multiplied in masks:
         test = graph.producer(flags)
         if test is None or test.primitive.name != "eq":
@@ -107,7 +109,30 @@ def _scaling(eqn: ir.Eqn, signature: Signature, side: int, diagonal: Diagonal, *
     operands[side], labels[side] = diagonal.take(arrays[side]), _labels(signature, side, diagonal)
     operands[1 - side] = lax.slice_in_dim(arrays[1 - side], start, start + diagonal.size, axis=axis)
     labels[1 - side][axis] = kept = labels[side][0]
-    return _padded(contract(eqn, operands, labels, signature.results[0]), eqn, signature.results[0], kept, diagonal)
+    result = _padded(contract(eqn, operands, labels, signature.results[0]), eqn, signature.results[0], kept, diagonal)
+    if not ir.has_dtype(eqn.outvars[0], jnp.inexact):
+        return result
+    return _with_nans_of_zeros(result, eqn, signature, side, diagonal, arrays[1 - side])
+
+
+def _with_nans_of_zeros(
+    result: Any, eqn: ir.Eqn, signature: Signature, side: int, diagonal: Diagonal, other: Any
+) -> Any:
+    """The zeros off a diagonal mask nothing out, so an element that is not finite makes NaN of all that it met."""
+    (result_labels,), labels = signature.results, signature.operands[1 - side]
+    summed, kept = (signature.operands[side][axis] for axis in diagonal.axes)
+    axis, (start, low) = labels.index(summed), diagonal.starts
+    with OWN_TEST.scope():
+        is_bad = (~jnp.isfinite(other)).astype(jnp.int32)
+    # For each position of the result, how many of them stood beside a zero.
+    own = lax.slice_in_dim(is_bad, start, start + diagonal.size, axis=axis)
+    pads = [(0, 0)] * other.ndim
+    pads[axis] = low, ir.shape(eqn.invars[side])[diagonal.axes[1]] - low - diagonal.size
+    beside_zeros = is_bad.sum(axis, keepdims=True) - jnp.pad(own, pads)
+    names = [kept if label == summed else label for label in labels]
+    is_spoilt = (beside_zeros > 0).any([i for i, name in enumerate(names) if name not in result_labels])
+    places = [result_labels.index(name) for name in names if name in result_labels]
+    return jnp.where(spread(is_spoilt, result.shape, places), jnp.full_like(result, jnp.nan), result)
 
 
 def _labels(signature: Signature, side: int, diagonal: Diagonal) -> list[Any]:

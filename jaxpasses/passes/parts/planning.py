@@ -10,6 +10,7 @@ from typing import Any
 from jax import lax
 
 from jaxpasses import ir
+from jaxpasses.analysis import effects
 from jaxpasses.analysis.demand import Demand
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.spans import WHOLE, Part, hull
@@ -131,8 +132,9 @@ class Planner:
         settled = [None if part is None else _covering([part])[0] for part in cut.made]
         if settled != list(cut.made):
             return self._cut(request._replace(wanted=settled))
-        # What lies beyond the ends could give a NaN, which a derivative would not drop.
-        return None if graph.differentiable and any(part.overhangs for _, part in cut.asks) else cut
+        # What lies beyond the ends could give a NaN, which a derivative would not drop, or keep a loop from ending.
+        is_delicate = graph.differentiable or effects.may_hang(eqn)
+        return None if is_delicate and any(part.overhangs for _, part in cut.asks) else cut
 
     def _where_not_zero(self, eqn: ir.Eqn, wanted: Sequence[list[Part]]) -> Cut | None:
         """The cut that makes only what is not zero, if that is less than what is wanted."""

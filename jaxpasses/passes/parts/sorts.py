@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxpasses import ir
+from jaxpasses.analysis.marks import OWN_TEST
 from jaxpasses.analysis.spans import Part, Span
 from jaxpasses.passes.parts import cuts
 from jaxpasses.passes.parts.cuts import Cut, CutRule, Request
@@ -74,6 +75,7 @@ def _read_along(request: Request, axis: int) -> Span | None:
     return found
 
 
+@OWN_TEST.scope()
 def _as_float32(keys: Any, *, negated: bool) -> Any:
     """Numbers that `top_k` orders as `sort` orders the keys, or in reverse."""
     if keys.dtype.itemsize == 4 and jnp.issubdtype(keys.dtype, jnp.integer):

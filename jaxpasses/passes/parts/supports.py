@@ -28,14 +28,19 @@ Supports = Mapping[ir.Var, Part]
 SOURCES = frozenset({"concatenate", "dynamic_update_slice", "pad", "scatter-add"})
 
 
+def is_source(eqn: ir.Eqn) -> bool:
+    """A cotangent's zeros stand for values that the program left unread. Other padding masks out no NaN."""
+    return eqn.primitive.name in SOURCES and ir.is_backward(eqn)
+
+
 def find_supports(graph: Graph) -> dict[ir.Var, Part]:
     found: dict[ir.Var, Part] = {}
     for node, eqn in enumerate(graph.eqns):
         is_reached = not found.keys().isdisjoint(ir.variables(eqn.invars))
-        if not (is_reached or eqn.primitive.name in SOURCES) or not graph.order.pure[node] or not is_plain(eqn):
+        if not (is_reached or is_source(eqn)) or not graph.order.pure[node] or not is_plain(eqn):
             continue
         parts = _kept(eqn, found, graph) if is_reached else [WHOLE] * len(eqn.outvars)
-        if eqn.primitive.name in SOURCES and not parts[0]:
+        if is_source(eqn) and not parts[0]:
             parts = [placed(eqn, graph)]
         for var, part in zip(eqn.outvars, parts):
             # Inside shard_map the zeros would have to be typed for it.

@@ -67,7 +67,7 @@ def _selected(select: ir.Eqn, graph: Graph) -> _Blend | None:
 
 def _added(total: ir.Eqn, graph: Graph) -> _Blend | None:
     for kept, new in (total.invars, total.invars[::-1]):
-        if hot := HotRows.masking(graph.zero_where(new), graph):
+        if hot := HotRows.masking(new, graph.zero_where(new), graph):
             old = _cleared(kept, hot, graph)
             return _Blend(kept, new, hot, adds=True) if old is None else _Blend(old, new, hot)
     return None

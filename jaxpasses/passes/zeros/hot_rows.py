@@ -42,10 +42,17 @@ class HotRows:
         return HotRows(mask, tuple(axes), mask.hot, found)
 
     @staticmethod
-    def masking(zeros: Iterable[Zero], graph: Graph) -> HotRows | None:
+    def masking(atom: ir.Atom, zeros: Iterable[Zero], graph: Graph) -> HotRows | None:
         """Of the one-hot masks that make a value zero, the one with the most positions to an id."""
-        each = (HotRows.of(zero.masking.mask, zero.along, graph) for zero in zeros if zero.masking)
-        return max(filter(None, each), key=lambda rows: rows.width, default=None)
+        found = []
+        for zero in zeros:
+            if zero.masking is None:
+                continue
+            rows = HotRows.of(zero.masking.mask, zero.along(atom), graph)
+            # The rows read a factor that has a number for each id. Any other could hold a NaN that they miss.
+            if rows and all(ir.size(var) >= rows.count for var in zero.masking.beside):
+                found.append(rows)
+        return max(found, key=lambda rows: rows.width, default=None)
 
     @property
     def width(self) -> int:

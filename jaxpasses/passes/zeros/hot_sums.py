@@ -32,8 +32,10 @@ def index_sum(eqn: ir.Eqn, site: Site) -> Proposal:
         return None
     if not all(ir.is_unsharded(atom) and ir.has_static_shape(atom) and ir.size(atom) for atom in (*eqn.invars, result)):
         return None
+    if ir.has_algorithm(eqn):
+        return None
     for side, zeros in enumerate(graph.zeros.of_operands(eqn, graph)):
-        if (hot := HotRows.masking(zeros, graph)) is None:
+        if (hot := HotRows.masking(eqn.invars[side], zeros, graph)) is None:
             continue
         is_flags = any(zero.origin is eqn and zero.key == hot.mask for zero in zeros)
         found = _HotSum(eqn, graph.axes[eqn], side, hot, None if is_flags else hot.part_of(eqn.invars[side], graph))

@@ -7,7 +7,7 @@ import enum
 from collections.abc import Iterable, Iterator
 
 from jaxpasses import ir
-from jaxpasses.analysis import families, maskings, masks
+from jaxpasses.analysis import effects, families, maskings, masks
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.maskings import Masking
 from jaxpasses.analysis.masks import Mask
@@ -90,7 +90,8 @@ class Needs:
             each.append(found := {})
             for mask, need in self[var].items():
                 if masking := maskings.across(need.masking, eqn, len(eqn.invars) + i, position, graph):
-                    found[mask] = Need(masking, need.rest if is_tame or need.rest == Rest.ANYTHING else Rest.UNCHANGED)
+                    takes_anything = need.rest == Rest.ANYTHING and not effects.may_hang(eqn)
+                    found[mask] = Need(masking, need.rest if is_tame or takes_anything else Rest.UNCHANGED)
         return _common(each)
 
 

@@ -17,6 +17,7 @@ from jaxpasses.passes.zeros.chunks import Chunks
 from jaxpasses.passes.zeros.planning import Stage
 from jaxpasses.passes.zeros.pricing import Priced
 from jaxpasses.rewriting import Hazard, Proposal, Refusal, Rewrite, Site
+from jaxpasses.rewriting.masking import all_finite
 from jaxpasses.rewriting.wording import named, plural
 
 _HAZARDS = Hazard.DROPS_NAN | Hazard.INDEXES | Hazard.BRANCHES | Hazard.NO_DERIVATIVE
@@ -56,10 +57,16 @@ def under_a_branch(priced: Priced, site: Site) -> Proposal:
     if effect := next((graph.eqns[node] for node in nodes if not graph.order.pure[node]), None):
         return Refusal(f"only flagged rows of this work count, but {named(effect)} stands in its midst", at=at)
 
+    after = graph.order.descendants(nodes)
+    late = [var for var in plan.beside if graph.order.node_of.get(var) in after]
+    if not set(nodes).issuperset(graph.order.producers(late)):
+        return None
+
     most = priced.gainful_chunks if site.rule.min_gain else max(priced.possible_chunks // 2, 1)
-    branch = _Branch(Chunks(plan, priced.chunk, most), nodes, graph.order.escaping(nodes))
+    branch = _Branch(Chunks(plan, priced.chunk, most), nodes, graph.order.escaping(nodes), late)
     made = {var for eqn in eqns for var in eqn.outvars}
-    reads = [*plan.flag_sources, *ir.free_variables(eqns), *ir.free_variables(branch.original)]
+    awaited = [*plan.flag_sources, *branch.early]
+    reads = [*awaited, *ir.free_variables(eqns), *ir.free_variables(branch.original)]
     reads += [var for stage in plan.stages for var, _ in stage.taken]
     return Rewrite.replaying(
         branch.build,
@@ -68,7 +75,7 @@ def under_a_branch(priced: Priced, site: Site) -> Proposal:
         at=at,
         replaces=nodes,
         outputs=branch.outputs,
-        awaits=plan.flag_sources,
+        awaits=awaited,
         price=priced.gain_under_a_branch,
         hazards=_HAZARDS | Hazard.NESTS,
         growth=sum(map(ir.code_size, eqns)),
@@ -77,9 +84,16 @@ def under_a_branch(priced: Priced, site: Site) -> Proposal:
 
 @dataclasses.dataclass(frozen=True)
 class _Branch:
+    """`late` are those of the plan's factors that its own work computes. They are tested after an attempt."""
+
     chunks: Chunks
     nodes: list[int]
     outputs: list[ir.Var]
+    late: list[ir.Var]
+
+    @property
+    def early(self) -> list[ir.Var]:
+        return [var for var in self.chunks.plan.beside if var not in self.late]
 
     @functools.cached_property
     def original(self) -> list[ir.Eqn]:
@@ -90,10 +104,26 @@ class _Branch:
         plan, size = self.chunks.plan, self.chunks.size
         flags = plan.grid.flags(values, plan.exceptions)
         needed = ((flags.sum(1, dtype=jnp.int32) + (size - 1)) // size).sum()
-        on_flagged_rows = functools.partial(self._on_flagged_rows, flags, values.fork())
-        return lax.cond(
-            needed <= self.chunks.most, on_flagged_rows, functools.partial(self._on_all_rows, values.fork())
-        )
+        may_skip = needed <= self.chunks.most
+        if self.early:
+            may_skip &= all_finite(values.read_all(self.early))
+        on_all_rows = functools.partial(self._on_all_rows, values.fork())
+        inner = values.fork()
+        if not self.late:
+            return lax.cond(may_skip, lambda: self._on_flagged_rows(flags, inner), on_all_rows)
+
+        def attempt() -> tuple[Any, list[Any]]:
+            results = self._on_flagged_rows(flags, inner)
+            # A factor that is computed on the flagged rows alone is one of the hidden values elsewhere.
+            is_finite = all_finite(inner[var] for var in self.late if var in inner)
+            return ir.varying_like(is_finite, self.outputs), results
+
+        def nothing() -> tuple[Any, list[Any]]:
+            results = [ir.with_weak_type(ir.full_like(var, 0), False) for var in self.outputs]
+            return ir.varying_like(jnp.array(False), self.outputs), results
+
+        is_exact, results = lax.cond(may_skip, attempt, nothing)
+        return lax.cond(is_exact, lambda: results, on_all_rows)
 
     def _on_all_rows(self, values: ir.Values) -> list[Any]:
         with ALL_LANES.scope():

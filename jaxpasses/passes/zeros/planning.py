@@ -49,6 +49,7 @@ class Plan:
 
     Attributes:
         exceptions: The values that widen its mask at run time.
+        beside: The factors that must be finite, or else the original runs.
         may_keep: Whether products are kept for later stages, which needs a bound on the number of chunks.
     """
 
@@ -56,6 +57,7 @@ class Plan:
     grid: Grid
     cuts: dict[int, Cut]
     exceptions: Sequence[tuple[ir.Var, Ties]]
+    beside: Sequence[ir.Var]
     may_keep: bool = False
 
     @property
@@ -170,7 +172,8 @@ class Planner:
                 found[node], reasons[node] = proved
         self._leave_small_work(found, grid)
         exceptions = [pair for node in found for masking in reasons[node] for pair in masking.exceptions]
-        return Plan(self._graph, grid, found, list(dict.fromkeys(exceptions)))
+        beside = [var for node in found for masking in reasons[node] for var in masking.beside]
+        return Plan(self._graph, grid, found, list(dict.fromkeys(exceptions)), list(dict.fromkeys(beside)))
 
     def _maskings(self, eqn: ir.Eqn) -> list[Masking]:
         zeros = [masking for _, masking in self._zeros(eqn)]

@@ -97,6 +97,7 @@ class Priced:
         inputs = [var for var in ir.free_variables([graph.eqns[node] for node in nodes]) if not expansion(var, graph)]
         results = [var for var in graph.order.escaping(nodes) if var not in graph.order.results]
         cost = target.branch + lanes.counting(plan.grid.mask.size, target)
+        cost += target.traffic(plan.beside)
         cost += hoisting.storing_anew([*inputs, *results], graph, target)
         # A value that crosses the branch cannot share its buffer with one on the other side.
         crossing = [var for var in (*inputs, *results) if var in graph.order.node_of]

@@ -75,7 +75,8 @@ class SkipZeros(Pass):
             family = [priced.keeping_products() if priced.is_bounded else priced for priced in family]
             if not family or all(_ends_at_its_flags(priced.plan) for priced in family):
                 continue
-            if never_slower(family) if self.min_gain else family[0].siblings > 1 or family[0].is_bounded:
+            needs_original = any(priced.plan.beside for priced in family) and not _is_router(family[0])
+            if not needs_original and self._wins_alone(family):
                 yield from (placing.in_stages(priced, site) for priced in family)
             else:
                 unbounded += family
@@ -84,6 +85,9 @@ class SkipZeros(Pass):
                 yield (
                     None if _ends_at_its_flags(priced.plan) else placing.under_a_branch(priced.keeping_products(), site)
                 )
+
+    def _wins_alone(self, family: Sequence[Priced]) -> bool:
+        return never_slower(family) if self.min_gain else family[0].siblings > 1 or family[0].is_bounded
 
     def _has_share(self, seconds: float, share: float, site: Site) -> bool:
         return not self.min_gain or site.share_of_program(seconds) >= share
@@ -109,6 +113,12 @@ class SkipZeros(Pass):
                 family.append(max(options, key=lambda one: one.saving))
                 fixed.update(family[-1].plan.cuts)
         return family
+
+
+def _is_router(priced: Priced) -> bool:
+    """Whether the flags choose among experts. All that an expert computes is hidden where it is not chosen."""
+    grid = priced.plan.grid
+    return priced.siblings > 1 or bool(grid.picks) or (grid.group is not None and priced.is_bounded)
 
 
 def _is_ours(plan: Plan) -> bool:

@@ -15,7 +15,7 @@ from jaxpasses.analysis.identities import identity
 from jaxpasses.shapes.padding import NoExactRule, Sizes, fit, is_dynamic
 
 # These iterate until they converge, which garbage may never do.
-_ITERATIVE = families.FACTORIZATIONS | {"igamma", "igammac", "igamma_grad_a", "random_gamma", "zeta"}
+_ITERATIVE = families.FACTORIZATIONS | families.SAMPLERS | families.ITERATING | {"zeta"}
 
 
 def by_labels(eqn: ir.Eqn, sizes: Sizes, operands: list[Any]) -> list[Any]:

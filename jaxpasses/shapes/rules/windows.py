@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxpasses import ir
 from jaxpasses.analysis.identities import identity
+from jaxpasses.analysis.marks import OWN_TEST
 from jaxpasses.shapes.padding import Dim, NoExactRule, Sizes, is_dynamic
 
 
@@ -117,7 +118,8 @@ def _convolution(eqn: ir.Eqn, sizes: Sizes, operands: list[Any]) -> list[Any]:
         reached = convolve((~finite).astype(image.dtype), true_taps) != 0
         return jnp.where(reached, spread, convolve(jnp.where(finite, image, 0), kernel))
 
-    finite = jnp.isfinite(image)
+    with OWN_TEST.scope():
+        finite = jnp.isfinite(image)
     return [lax.cond(finite.all(), lambda result: result, contain, convolve(image, kernel))]
 
 

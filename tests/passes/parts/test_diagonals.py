@@ -58,7 +58,6 @@ def test_a_product_with_a_diagonal_matrix_is_a_scaling(name):
 
 
 def test_refusals():
-    assert "strict=True" in refusal(PARTS, SCALINGS["left"], A, B[0], strict=True)
     assert "strict=True" in refusal(PARTS, DIAGONALS["times_eye"], A, B, strict=True)
     refusal(PARTS, lambda a, b: jnp.where(jnp.eye(12, dtype=bool), 0, a @ b).sum(), A, B)
     refusal(PARTS, lambda a, b: jnp.where(jnp.eye(12, dtype=bool), a @ b, 1).sum(), A, B)
@@ -73,3 +72,10 @@ def test_a_count_that_wraps_around_is_no_diagonal():
         return jnp.where(counts[:, None] == counts, a, 0).sum()
 
     refusal(PARTS, fun, np.ones((300, 300), np.float32))
+
+
+@pytest.mark.parametrize("odd", [np.nan, np.inf])
+def test_a_scaling_keeps_the_nans_that_the_zeros_of_its_matrix_give(odd):
+    spoiled = A.copy()
+    spoiled[2, 3] = odd
+    assert_agree(PARTS, SCALINGS["left"], (spoiled, B[0]), strict=True)

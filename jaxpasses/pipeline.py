@@ -16,6 +16,7 @@ from absl import logging
 from jaxpasses import ir, passes
 from jaxpasses.analysis import memo
 from jaxpasses.context import Context
+from jaxpasses.rewriting.repair_sums import RepairSums
 from jaxpasses.rewriting.repairs import Repairs
 from jaxpasses.rewriting.user_rules import UserPass
 
@@ -104,8 +105,8 @@ class Pipeline:
             for repeatable, group in itertools.groupby(self.passes, _only_speeds_up):
                 jaxpr, changed = self._repeat(list(group), _MAX_ROUNDS if repeatable else 1, jaxpr, context, watch)
                 gained |= changed
-            # With nothing gained, XLA gets exactly what jit would give it.
-            if not gained:
+            # With nothing gained, XLA gets exactly what jit would give it, unless it would miscompile that.
+            if not gained and not self._needs_repair(jaxpr, context):
                 return original
             # XLA might miscompile new code that could not be repaired.
             repaired = self._attempt(Repairs(), jaxpr, context, is_optional=True)
@@ -114,6 +115,10 @@ class Pipeline:
             # What changes the program's meaning must stay.
             del context.remarks[reported:]
             return functools.reduce(lambda jaxpr, one: self._apply(one, jaxpr, context), self.required, original)
+
+    def _needs_repair(self, jaxpr: ir.Jaxpr, context: Context) -> bool:
+        repaired = self._attempt(RepairSums(), jaxpr, dataclasses.replace(context, remarks=[]), is_optional=True)
+        return repaired is not None and repaired is not jaxpr
 
     def _repeat(
         self, group: Sequence[Pass], rounds: int, jaxpr: ir.Jaxpr, context: Context, watch: Watcher

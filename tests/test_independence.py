@@ -69,7 +69,7 @@ def test_an_inner_loop_is_not_given_a_counter_past_its_lanes_limit():
         return lax.while_loop(lambda state: state[0] < limit, step, (0, jnp.zeros(6, int)))[1]
 
     # It would never end on a negative number, so the test reads the remarks and does not run it.
-    remarks = explain(jax.vmap(lane), passes=[DropFinishedLanes(chunk=1)])(np.array([1, 6])).remarks
+    remarks = explain(optimize(jax.vmap(lane), passes=[DropFinishedLanes(chunk=1)]))(np.array([1, 6])).remarks
     outer = [one.message for one in remarks if one.applied and one.source == line_of(lane, "while_loop")]
     assert outer and not any("counter" in message for message in outer)
 
@@ -163,3 +163,13 @@ def test_gradients_under_an_explicit_mesh():
 @pytest.mark.parametrize("fun", [jax.scipy.special.ndtr, jnp.sinc, lambda x: jnp.empty_like(x).at[:].set(x)])
 def test_new_primitives_share_a_program_among_sizes(fun):
     assert_as_under_jit(lambda x: fun(x), X[0, :5], dynamic="n")
+
+
+@pytest.mark.parametrize(
+    "first, second, axis",
+    [((64, 64, 2), (16, 64, 64, 2), 3), ((8, 20000), (2, 8, 20000), 1), ((1, 20000, 3), (3, 1, 3), 2)],
+)
+def test_a_sum_of_products_that_jit_can_get_wrong(first, second, axis):
+    shared, own = normal(0, *first), normal(1, *second)
+    got = optimize(lambda shared, own: jnp.tanh((shared * own).sum(axis)))(shared, own)
+    assert_close(got, np.tanh((shared * own).sum(axis)))

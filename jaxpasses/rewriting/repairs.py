@@ -14,6 +14,7 @@ from jaxpasses.analysis import families
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.views import Step
 from jaxpasses.rewriting.passes import Pass
+from jaxpasses.rewriting.repair_sums import RepairSums
 from jaxpasses.rewriting.rewrite import Rewrite
 from jaxpasses.rewriting.rules import Rule, Site
 from jaxpasses.targets import Target, releases
@@ -25,7 +26,7 @@ _IN_PLACE = families.ELEMENTWISE | {"reshape", "squeeze"}
 
 class Repairs(Pass):
     def _rules(self, target: Target) -> Sequence[Rule]:
-        rules = []
+        rules = [*RepairSums()._rules(target)]
         if releases.overwrites_own_update(target):
             rules.append(Rule.for_each(families.WRITES, _store_update))
         if releases.merges_windows_unclamped():

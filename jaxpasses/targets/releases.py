@@ -30,6 +30,15 @@ def merges_windows_unclamped() -> bool:
     return _RELEASE < (0, 12, 2)
 
 
+def miscompiles_sums_of_products(total: ir.Atom, target: Target) -> bool:
+    """Whether `(a * b).sum(axis)` can be wrong if a factor is broadcast along another axis, as in Craftax's reset.
+
+    YNNPACK then gets only some tiles right. The smallest wrong result that was seen had 36,864 elements.
+    Seen on 0.10.2, and not on 0.11.1 or 0.12.2.
+    """
+    return target.platform == "cpu" and _RELEASE < (0, 11, 1) and ir.size(total) > 2**14
+
+
 def slows_sums_of_squares(target: Target) -> bool:
     """Whether a sum of squares can take ten times as long if a middle axis has size 1, as in a decoder's norms.
 

@@ -2,7 +2,7 @@
 
 import sys as _sys
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # `python -m jaxpasses` imports this package first, and must leave it to the script to import JAX.
 if _sys.argv[:1] != ["-m"] or _sys.orig_argv[-len(_sys.argv)] not in ("jaxpasses", "-mjaxpasses"):

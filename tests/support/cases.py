@@ -234,6 +234,13 @@ def _transformed(fun, names):
     return functools.reduce(lambda fun, name: TRANSFORMS[name](fun), names, fun)
 
 
+def as_written(case):
+    """The function that is optimized, with all transformations inside, and some arguments."""
+    chain, calls = case.inside + case.outside, programs.inputs()
+    fun = _transformed(programs.as_function(case.program, differentiable="grad" in chain), chain)
+    return fun, jax.tree.map(lambda *x: jnp.stack(x), *calls) if "vmap" in chain else calls[0]
+
+
 def _check_values(case, decorate, calls):
     chain = case.inside + case.outside
     plain = _leniently(programs.as_function(case.program, differentiable="grad" in chain))

@@ -11,7 +11,7 @@ if _sys.argv[:1] != ["-m"] or _sys.orig_argv[-len(_sys.argv)] not in ("jaxpasses
     from jaxpasses.explain import explain
     from jaxpasses.optimize import optimize
     from jaxpasses.replace_jit import replace_jit
-    from jaxpasses.rewriting import Refusal, Rewrite
+    from jaxpasses.rewriting.answers import Refusal, Rewrite
     from jaxpasses.rewriting.user_rules import rule
     from jaxpasses.tune import tune
 

@@ -9,15 +9,16 @@ from typing import Any
 
 import jax
 
-from jaxpasses import ir, measuring
+from jaxpasses import ir
 from jaxpasses.analysis.devices import device_count
 from jaxpasses.context import Context, Remark, without_repeats
-from jaxpasses.dynamic import ERASE_SHAPES, DynamicFunction
+from jaxpasses.measure import measuring
 from jaxpasses.optimize import unbind
 from jaxpasses.pipeline import Pipeline, Watcher, name_of
-from jaxpasses.report import Report, Step
+from jaxpasses.report import Report, Snapshot
 from jaxpasses.report.compiling import Compiler
 from jaxpasses.report.forgone import forgone
+from jaxpasses.shapes.dynamic import ERASE_SHAPES, DynamicFunction
 
 
 def explain(
@@ -54,9 +55,9 @@ def explain(
         if not isinstance(pipeline, Pipeline):
             pipeline = Pipeline.create(None, strict=False, verify=False)
         context = Context(target, device_count(jaxpr, (args, kwargs, pipeline.shardings)), differentiable=False)
-        steps = [Step(ERASE_SHAPES, padded)] if padded else []
+        steps = [Snapshot(ERASE_SHAPES, padded)] if padded else []
         before = ir.absorb_deferred_calls(jaxpr, lambda _: True)
-        rewritten = _rewrite(padded or jaxpr, pipeline, context, lambda *step: steps.append(Step(*step)))
+        rewritten = _rewrite(padded or jaxpr, pipeline, context, lambda *step: steps.append(Snapshot(*step)))
         after = rewritten or padded or before
         if target != "cpu":
             context.remarks += forgone(padded or jaxpr, pipeline, context)

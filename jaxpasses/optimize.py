@@ -13,10 +13,10 @@ import jax
 import numpy as np
 
 from jaxpasses import ir
-from jaxpasses.deferring import Deferring
-from jaxpasses.dynamic import DynamicFunction
-from jaxpasses.pipeline import Pass, Pipeline
-from jaxpasses.protocols import Optimized, OptimizedDynamic, P, R
+from jaxpasses.pipeline import AnyPass, Pipeline
+from jaxpasses.shapes.dynamic import DynamicFunction
+from jaxpasses.staging.deferring import Deferring
+from jaxpasses.staging.protocols import Optimized, OptimizedDynamic, P, R
 
 _OWN_OPTIONS = ["passes", "strict", "verify", "dynamic", "constraints", "buckets"]
 JIT_OPTIONS = [name for name in inspect.signature(jax.jit).parameters if name != "fun"]
@@ -37,7 +37,7 @@ def optimize(
     fun: Callable[P, R],
     /,
     *,
-    passes: Iterable[Pass] | None = None,
+    passes: Iterable[AnyPass] | None = None,
     strict: bool = False,
     verify: bool = False,
     **options: Any,
@@ -50,13 +50,13 @@ def optimize(*, dynamic: Specs, **options: Any) -> Callable[[Callable[P, R]], Op
 
 @overload
 def optimize(
-    *, passes: Iterable[Pass] | None = None, strict: bool = False, verify: bool = False, **options: Any
+    *, passes: Iterable[AnyPass] | None = None, strict: bool = False, verify: bool = False, **options: Any
 ) -> Callable[[Callable[P, R]], Optimized[P, R]]: ...
 
 
 def optimize(
     *fun: Any,
-    passes: Iterable[Pass] | None = None,
+    passes: Iterable[AnyPass] | None = None,
     strict: bool = False,
     verify: bool = False,
     dynamic: Specs | bool | None = None,

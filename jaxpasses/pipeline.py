@@ -16,11 +16,11 @@ from absl import logging
 from jaxpasses import ir, passes
 from jaxpasses.analysis import memo
 from jaxpasses.context import Context
-from jaxpasses.rewriting.repair_sums import RepairSums
-from jaxpasses.rewriting.repairs import Repairs
+from jaxpasses.passes.workarounds.repairs import Repairs
+from jaxpasses.passes.workarounds.sums import RepairSums
 from jaxpasses.rewriting.user_rules import UserPass
 
-Pass = Callable[[ir.Jaxpr, Context], ir.Jaxpr]
+AnyPass = Callable[[ir.Jaxpr, Context], ir.Jaxpr]
 
 # Is told the name and the result of each pass that changes the program.
 Watcher = Callable[[str, ir.Jaxpr], object]
@@ -42,7 +42,7 @@ class Pipeline:
         name: Its name.
     """
 
-    passes: tuple[Pass, ...]
+    passes: tuple[AnyPass, ...]
     strict: bool
     verify: bool
     origin: str
@@ -54,7 +54,7 @@ class Pipeline:
         return f"[{', '.join(map(name_of, self.passes))}]"
 
     @classmethod
-    def create(cls, chosen: Iterable[Pass] | None, strict: bool, verify: bool, origin: str = "unknown") -> Pipeline:
+    def create(cls, chosen: Iterable[AnyPass] | None, strict: bool, verify: bool, origin: str = "unknown") -> Pipeline:
         """Check options as a user gave them."""
         for name, flag in (("strict", strict), ("verify", verify)):
             if flag not in (True, False):
@@ -62,7 +62,7 @@ class Pipeline:
         return cls(_check_passes(passes.DEFAULT if chosen is None else chosen), bool(strict), bool(verify), origin)
 
     @property
-    def required(self) -> tuple[Pass, ...]:
+    def required(self) -> tuple[AnyPass, ...]:
         """The passes that may change what the program means."""
         return tuple(itertools.filterfalse(_only_speeds_up, self.passes))
 
@@ -121,7 +121,7 @@ class Pipeline:
         return repaired is not None and repaired is not jaxpr
 
     def _repeat(
-        self, group: Sequence[Pass], rounds: int, jaxpr: ir.Jaxpr, context: Context, watch: Watcher
+        self, group: Sequence[AnyPass], rounds: int, jaxpr: ir.Jaxpr, context: Context, watch: Watcher
     ) -> tuple[ir.Jaxpr, bool]:
         gained, idle = False, 0
         for one in list(group) * rounds:
@@ -134,11 +134,11 @@ class Pipeline:
                 break
         return jaxpr, gained
 
-    def _apply(self, one: Pass, jaxpr: ir.Jaxpr, context: Context) -> ir.Jaxpr:
+    def _apply(self, one: AnyPass, jaxpr: ir.Jaxpr, context: Context) -> ir.Jaxpr:
         result = self._attempt(one, jaxpr, context, is_optional=_only_speeds_up(one))
         return jaxpr if result is None else result
 
-    def _attempt(self, one: Pass, jaxpr: ir.Jaxpr, context: Context, *, is_optional: bool) -> ir.Jaxpr | None:
+    def _attempt(self, one: AnyPass, jaxpr: ir.Jaxpr, context: Context, *, is_optional: bool) -> ir.Jaxpr | None:
         """None if an optional pass has failed."""
         name, reported, start = name_of(one), len(context.remarks), time.perf_counter()
         try:
@@ -168,12 +168,12 @@ def name_of(one: Any) -> str:
     return str(getattr(one, "__name__", type(one).__name__))
 
 
-def _only_speeds_up(one: Pass) -> bool:
+def _only_speeds_up(one: AnyPass) -> bool:
     """Whether a pass can be repeated or left out without changing any result."""
     return one.speed_only if isinstance(one, UserPass) else type(one) in SPEED_PASSES
 
 
-def _check_passes(chosen: Any) -> tuple[Pass, ...]:
+def _check_passes(chosen: Any) -> tuple[AnyPass, ...]:
     if callable(chosen):
         chosen = [chosen]
     if isinstance(chosen, str) or not isinstance(chosen, Iterable):

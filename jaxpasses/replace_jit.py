@@ -11,7 +11,7 @@ import jax
 
 from jaxpasses import pipeline
 from jaxpasses.optimize import JIT_OPTIONS, optimize
-from jaxpasses.pipeline import Pass, Pipeline
+from jaxpasses.pipeline import AnyPass, Pipeline
 from jaxpasses.report.summary import Summary
 
 _JAX_JIT = jax.jit
@@ -20,7 +20,7 @@ _EXEMPT = ("jax", "jaxpasses")
 _in_force: list[Replacement] = []
 
 
-def replace_jit(*, passes: Iterable[Pass] | None = None, strict: bool = False, verify: bool = False) -> Replacement:
+def replace_jit(*, passes: Iterable[AnyPass] | None = None, strict: bool = False, verify: bool = False) -> Replacement:
     """From now on, let `jax.jit` mean `optimize` with these options. Functions that are already jitted stay so.
 
     Returns:

@@ -7,11 +7,11 @@ from typing import Any
 
 import jax
 
-from jaxpasses.comparing import assert_same_results
-from jaxpasses.deferring import Deferring
-from jaxpasses.dynamic import DynamicFunction
+from jaxpasses.measure.comparing import assert_same_results
 from jaxpasses.optimize import unbind, unwrap
-from jaxpasses.pipeline import Pass, Pipeline
+from jaxpasses.pipeline import AnyPass, Pipeline
+from jaxpasses.shapes.dynamic import DynamicFunction
+from jaxpasses.staging.deferring import Deferring
 
 __all__ = ["assert_equivalent"]
 
@@ -19,7 +19,7 @@ __all__ = ["assert_equivalent"]
 def assert_equivalent(
     fun: Callable[..., Any],
     *args: Any,
-    passes: Iterable[Pass] | None = None,
+    passes: Iterable[AnyPass] | None = None,
     strict: bool = False,
     rtol: float | None = None,
     atol: float | None = None,

@@ -10,12 +10,13 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from jaxpasses import comparing, ir, passes, racing
-from jaxpasses.calls import Parameters
+from jaxpasses import ir, passes
 from jaxpasses.context import Context
 from jaxpasses.explain import explain
+from jaxpasses.measure import comparing, racing
 from jaxpasses.optimize import optimize, unbind, unwrap
-from jaxpasses.pipeline import Pass, Pipeline, name_of
+from jaxpasses.pipeline import AnyPass, Pipeline, name_of
+from jaxpasses.staging.calls import Parameters
 from jaxpasses.targets import format_seconds
 
 # A candidate must win by this much, or noise would choose.
@@ -31,7 +32,7 @@ _ALTERNATIVES: dict[type, list[dict[str, Any]]] = {
 }
 
 
-class Passes(tuple[Pass, ...]):
+class Passes(tuple[AnyPass, ...]):
     """Passes that print as the code that makes them, given `from jaxpasses import passes`."""
 
     def __repr__(self) -> str:

@@ -43,7 +43,7 @@ FAULTS = {
     ),
     "WriteInPlace": ("passes/loops/branch_writes.py", "which == case, []", "which >= case, []"),
     "ExitEarly": ("passes/loops/exit_early.py", "trips + 1).max() + 1, length)", "trips).max(), length)"),
-    "FunctionalizeConds": ("rewriting/branching.py", "eqn.invars[1 + arm]", "eqn.invars[1 + case]"),
+    "FunctionalizeConds": ("passes/branches/regions.py", "eqn.invars[1 + arm]", "eqn.invars[1 + case]"),
     "MergeConds": ("passes/branches/unswitch.py", "[choice.arms[case]]", "[choice.arms[0]]"),
     "SplitStackedCarries": (
         "passes/loops/split_stacked_carries.py",
@@ -54,12 +54,12 @@ FAULTS = {
     "WindowAttention": ("passes/attention/windowed.py", "last + 1 - first, length", "last - first, length"),
     "CompactLanes": ("passes/lanes/compaction.py", "+ (chunk - 1)) // chunk", "+ 0) // chunk"),
     "NarrowSelects": (
-        "rewriting/masking.py",
+        "emit/masked_writes.py",
         "lax.select(mask, update, idle)",
         "lax.select(mask, update, update)",
     ),
     "TransposeKVCache": (
-        "analysis/axes/moving.py",
+        "emit/moving.py",
         "= _permuted(operands[-len(order) :], order)",
         "= operands[-len(order) :]",
     ),

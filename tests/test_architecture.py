@@ -1,6 +1,7 @@
 """Imports point one way."""
 
 import ast
+import graphlib
 import pathlib
 
 import pytest
@@ -9,8 +10,8 @@ import jaxpasses
 
 ROOT = pathlib.Path(jaxpasses.__file__).parent
 LAYERS = """
-    ir context analysis targets rewriting passes pipeline calls unchecked shapes tracebacks deferring dynamic report
-    protocols optimize comparing racing measuring explain testing tune replace_jit __init__ __main__
+    ir context analysis targets emit rewriting passes pipeline staging shapes report optimize measure
+    explain testing tune replace_jit __init__ __main__
 """.split()
 FILES = sorted(path.relative_to(ROOT) for path in ROOT.rglob("*.py"))
 
@@ -31,8 +32,17 @@ def test_imports(file):
         if package == "jaxpasses":
             assert LAYERS.index(path[0]) <= LAYERS.index(layer)
             if layer == path[0] == "passes" and file.stem != "__init__":
-                assert path[1] == file.parts[1], "what passes on different subjects share belongs in rewriting"
+                assert path[1] == file.parts[1], "what passes on different subjects share belongs in emit"
         elif package == "jax" and any(part.startswith("_") for part in path):
             assert file.as_posix() == "ir/private.py"
         elif package == "jax" and path[:1] in (["extend"], ["interpreters"]):
             assert layer == "ir", "only ir knows JAX's lower levels"
+
+
+def test_no_import_leads_back_to_its_own_file():
+    def file_of(parts):
+        candidates = pathlib.Path(*parts).with_suffix(".py"), pathlib.Path(*parts, "__init__.py")
+        return next((file for file in candidates if file in FILES), None) or file_of(parts[:-1])
+
+    needs = {file: {file_of(path) for package, *path in imports(file) if package == "jaxpasses"} for file in FILES}
+    assert len(list(graphlib.TopologicalSorter(needs).static_order())) == len(FILES)

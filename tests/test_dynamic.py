@@ -18,8 +18,8 @@ from jax.experimental import io_callback
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxpasses import dynamic, explain, ir, optimize
-from jaxpasses.shapes import planning, programs
+from jaxpasses import explain, ir, optimize
+from jaxpasses.shapes import dynamic, planning, programs
 
 ROWS = {"x": "n, _"}
 

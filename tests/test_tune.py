@@ -10,7 +10,8 @@ import pytest
 from helpers import X, assert_close, line_of, tower
 from jax.experimental import io_callback
 
-from jaxpasses import optimize, passes, racing, tune
+from jaxpasses import optimize, passes, tune
+from jaxpasses.measure import racing
 from jaxpasses.optimize import unwrap
 
 tuning = importlib.import_module("jaxpasses.tune")

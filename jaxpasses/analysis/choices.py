@@ -13,9 +13,9 @@ import jax.numpy as jnp
 
 from jaxpasses import ir
 from jaxpasses.analysis.graph import Graph
+from jaxpasses.analysis.masks.zeros import Zero, zero_where
 from jaxpasses.analysis.predicates import Term, Terms
 from jaxpasses.analysis.views import Step
-from jaxpasses.analysis.zeros import Zero
 
 # Planning a group of choices reads all that lies between them. Once the groups together span the body this many
 # times, further ones are cut wherever their choices lie far apart, which keeps planning linear.
@@ -70,7 +70,7 @@ def choices_by_predicate(graph: Graph, keeps_nans: Callable[[ir.Eqn], bool]) -> 
     """
     groups: dict[Hashable, list[Choice]] = collections.defaultdict(list)
     for node, eqn in enumerate(graph.eqns):
-        may_choose = eqn.primitive.name in ("cond", "select_n") or (eqn.outvars and graph.zero_where(eqn.outvars[0]))
+        may_choose = eqn.primitive.name in ("cond", "select_n") or (eqn.outvars and zero_where(eqn.outvars[0], graph))
         if may_choose and (choice := _recognize(node, graph)):
             groups[choice.predicate, len(choice.arms), choice.drops_nan and keeps_nans(eqn)].append(choice)
     return latest_first(groups.values(), graph)
@@ -134,7 +134,7 @@ def _last_zero(eqn: ir.Eqn, graph: Graph) -> Zero | None:
 
 
 def _scalar_zero(eqn: ir.Eqn, graph: Graph) -> Zero | None:
-    zeros = graph.zero_where(eqn.outvars[0]) if eqn.outvars else ()
+    zeros = zero_where(eqn.outvars[0], graph) if eqn.outvars else ()
     return next((zero for zero in zeros if zero.flag.uniform), None)
 
 

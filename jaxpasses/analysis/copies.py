@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
-
-import jax.numpy as jnp
-from jax import lax
+from typing import NamedTuple
 
 from jaxpasses import ir
 from jaxpasses.analysis import effects, families
 from jaxpasses.analysis.graph import Graph
-from jaxpasses.analysis.parts import corner
 
 
-class Along(NamedTuple):
+class LabelledOperand(NamedTuple):
     """An operand that has some label, and how many copies it holds along it. 0 if it varies."""
 
     operand: int
@@ -37,14 +33,7 @@ class Copies:
     def __getitem__(self, atom: ir.Atom) -> Mapping[int, int]:
         return self._found.get(atom, {}) if isinstance(atom, ir.Var) else {}
 
-    def once(self, atom: ir.Atom, values: ir.Values) -> Any:
-        """A traced value, with size 1 along the axes where it only repeats itself."""
-        sizes = [1 if self[atom].get(axis) == size else size for axis, size in enumerate(ir.shape(atom))]
-        value = corner(jnp.asarray(values.read(atom)), sizes)
-        # XLA would fold the work on a constant one element at a time, which takes seconds for a large mask.
-        return lax.optimization_barrier(value) if self._is_held_as_constant(atom) else value
-
-    def _is_held_as_constant(self, atom: ir.Atom) -> bool:
+    def is_held_as_constant(self, atom: ir.Atom) -> bool:
         graph = self._graph
         if not isinstance(atom, ir.Var) or atom not in graph.constants:
             return False
@@ -55,12 +44,12 @@ class Copies:
     def reach(self, eqn: ir.Eqn) -> bool:
         return not self._found.keys().isdisjoint(ir.variables(eqn.invars))
 
-    def along(self, eqn: ir.Eqn, label: int) -> list[Along]:
+    def along(self, eqn: ir.Eqn, label: int) -> list[LabelledOperand]:
         found = []
         for operand, (atom, labels) in enumerate(zip(eqn.invars, self._graph.axes[eqn].operands)):
             if label in labels:
                 axis = labels.index(label)
-                found.append(Along(operand, axis, self[atom].get(axis, 0)))
+                found.append(LabelledOperand(operand, axis, self[atom].get(axis, 0)))
         return found
 
     def _note(self, eqn: ir.Eqn) -> None:

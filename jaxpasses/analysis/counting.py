@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxpasses import ir
-from jaxpasses.analysis.views import Step
-
-if TYPE_CHECKING:
-    from jaxpasses.analysis.graph import Graph
+from jaxpasses.analysis.predicates import Known
+from jaxpasses.analysis.views import Definitions, Step, view
 
 _SAME_NUMBERS = Step.TRANSPOSE | Step.BROADCAST | Step.SQUEEZE | Step.COPY
+
+
+class _Graph(Definitions, Protocol):
+    """A `Graph` asks which inputs of a body count, so this module cannot import it."""
+
+    jaxpr: ir.Jaxpr
+
+    def constant(self, atom: ir.Atom) -> float | None: ...
+
+    @property
+    def known_inputs(self) -> tuple[Known, ...]: ...
 
 
 class Count(NamedTuple):
@@ -32,26 +41,26 @@ class OneHot(NamedTuple):
     offset: int
 
 
-def one_hot(flags: ir.Atom, graph: Graph) -> OneHot | None:
+def one_hot(flags: ir.Atom, graph: _Graph) -> OneHot | None:
     test = graph.producer(flags)
     if test and test.primitive.name == "pvary":
-        test = graph.producer(graph.view(test.invars[0], Step.COPY).source)
+        test = graph.producer(view(graph, test.invars[0], Step.COPY).source)
     if test is None or test.primitive.name != "eq":
         return None
     for ids, positions in (test.invars, test.invars[::-1]):
         count = count_of(positions, graph)
         if count is None or ir.shape(positions)[count.axis] == 1:
             continue
-        spread = graph.view(ids, _SAME_NUMBERS)
+        spread = view(graph, ids, _SAME_NUMBERS)
         if count.axis not in spread.axes and None not in spread.axes:
             return OneHot(ids, count.axis, count.offset)
     return None
 
 
-def count_of(atom: ir.Atom, graph: Graph) -> Count | None:
-    view = graph.view(atom, _SAME_NUMBERS)
-    found = _count_made(view.source, graph)
-    place = None if found is None else view.places[found.axis]
+def count_of(atom: ir.Atom, graph: _Graph) -> Count | None:
+    same = view(graph, atom, _SAME_NUMBERS)
+    found = _count_made(same.source, graph)
+    place = None if found is None else same.places[found.axis]
     if found is None or place is None:
         return None
     # A narrow type may have wrapped around.
@@ -60,7 +69,7 @@ def count_of(atom: ir.Atom, graph: Graph) -> Count | None:
     return Count(place, found.offset) if fits else None
 
 
-def _count_given(atom: ir.Atom, graph: Graph) -> Count | None:
+def _count_given(atom: ir.Atom, graph: _Graph) -> Count | None:
     """A constant from NumPy, or a value that was made outside this loop or branch."""
     if isinstance(atom, ir.Var) and atom not in graph.jaxpr.constvars:
         found = dict(zip(graph.jaxpr.invars, graph.known_inputs)).get(atom)
@@ -73,7 +82,7 @@ def _count_given(atom: ir.Atom, graph: Graph) -> Count | None:
     return Count(ir.shape(atom).index(numbers.size), int(numbers[0])) if counts else None
 
 
-def _count_made(atom: ir.Atom, graph: Graph) -> Count | None:
+def _count_made(atom: ir.Atom, graph: _Graph) -> Count | None:
     eqn = graph.producer(atom)
     if not ir.has_dtype(atom, jnp.integer) or not ir.has_static_shape(atom):
         return None

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 
 from jaxpasses import ir
-from jaxpasses.analysis import memo, restriction, views, watching
+from jaxpasses.analysis import memo, views
 from jaxpasses.analysis.axes import AxisTable
 from jaxpasses.analysis.counting import count_of
 from jaxpasses.analysis.dependence import Dependences
-from jaxpasses.analysis.parts import Axes
 from jaxpasses.analysis.predicates import Known, Range, Terms
-from jaxpasses.analysis.zeros import Zero, Zeros
+
+T = TypeVar("T")
 
 
 class Graph:
@@ -40,6 +40,7 @@ class Graph:
         self.has_looked_outside = False
         # Whether it has read more of the code around it than `known_inputs` says.
         self.has_read_outer_values = False
+        self._answers: dict[object, Any] = {}
 
     def constant(self, atom: ir.Atom) -> float | None:
         """The number that every element of `atom` holds, or None if there is no such number or it is not known."""
@@ -59,16 +60,6 @@ class Graph:
     def view(self, atom: ir.Atom, through: views.Step) -> views.View:
         """The earliest value that holds the data of `atom`, looking back through the steps named."""
         return views.view(self, atom, through)
-
-    def zero_where(self, atom: ir.Atom) -> Sequence[Zero]:
-        """The masks that make `atom` zero wherever they are off."""
-        return self.zeros[atom]
-
-    def restrict(
-        self, wanted: Sequence[tuple[ir.Atom, Axes]], counts: Sequence[int], **limits: Any
-    ) -> restriction.Restriction:
-        """How to compute only a part of some values. `restriction.restrict` has the details."""
-        return restriction.restrict(self, wanted, counts, **limits)
 
     def enter(self, body: ir.Body) -> Graph:
         return Graph(body.jaxpr, differentiable=self.differentiable, outer=(self, body))
@@ -108,14 +99,17 @@ class Graph:
     def terms(self) -> Terms:
         return Terms.of(self.jaxpr, self.known_inputs)
 
-    @functools.cached_property
-    def watched(self) -> watching.Watched:
-        return watching.watched(self)
 
-    @functools.cached_property
-    def zeros(self) -> Zeros:
-        key = Zeros, self.differentiable, self.known_inputs
-        return memo.recall(self.jaxpr, key, lambda: Zeros(self))
+def per_graph(analyse: Callable[[Graph], T]) -> Callable[[Graph], T]:
+    """Keep the answer of an analysis with the graph that it was asked of."""
+
+    @functools.wraps(analyse)
+    def kept(graph: Graph) -> T:
+        if analyse not in graph._answers:
+            graph._answers[analyse] = analyse(graph)
+        return graph._answers[analyse]
+
+    return kept
 
 
 def _is_integer_array(var: ir.Var) -> bool:

@@ -5,13 +5,20 @@ from __future__ import annotations
 import dataclasses
 import enum
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from jaxpasses import ir
 from jaxpasses.analysis import axes, families
+from jaxpasses.analysis.predicates import Terms
 
-if TYPE_CHECKING:
-    from jaxpasses.analysis.graph import Graph
+
+class Definitions(Protocol):
+    """What a view needs of a `Graph`."""
+
+    def producer(self, atom: ir.Atom) -> ir.Eqn | None: ...
+
+    @property
+    def terms(self) -> Terms: ...
 
 
 class Step(enum.Flag):
@@ -82,16 +89,8 @@ class View:
         """The labels of the axes of `source`, given those of the value."""
         return [None if place is None else of_value[place] for place in self.places]
 
-    def converted_source(self, values: ir.Values) -> Any:
-        """The traced source, with the dtype of the value and its own axes."""
-        value = values.read(self.source)
-        for step in self.steps:
-            if step.primitive.name == "convert_element_type":
-                (value,) = ir.bind(step, [value])
-        return value
 
-
-def view(graph: Graph, atom: ir.Atom, through: Step) -> View:
+def view(graph: Definitions, atom: ir.Atom, through: Step) -> View:
     found = View.plain(atom)
     while (eqn := graph.producer(found.source)) is not None:
         position = _viewed_operand(eqn, graph, through)
@@ -126,7 +125,7 @@ def kept_axes(eqn: ir.Eqn, position: int = 0) -> list[int | None]:
     return kept
 
 
-def _viewed_operand(eqn: ir.Eqn, graph: Graph, through: Step) -> int | None:
+def _viewed_operand(eqn: ir.Eqn, graph: Definitions, through: Step) -> int | None:
     name = eqn.primitive.name
     # Before `pvary` a value is not yet typed as differing between devices.
     if Step.RESPELL in through and name in families.ELEMENTWISE and name != "pvary":

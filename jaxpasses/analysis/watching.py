@@ -8,17 +8,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax.numpy as jnp
 
 from jaxpasses import ir
 from jaxpasses.analysis import families, memo
+from jaxpasses.analysis.graph import Graph, per_graph
 from jaxpasses.analysis.marks import OWN_TEST
 from jaxpasses.analysis.views import Step
-
-if TYPE_CHECKING:
-    from jaxpasses.analysis.graph import Graph
 
 # For each watched value of a body and of the bodies within it, an equation that looks at it.
 Watched = Mapping[ir.Var, ir.Eqn]
@@ -31,26 +29,27 @@ _LOGIC = families.IDENTICAL | families.REARRANGING | {"and", "convert_element_ty
 _SAME_VALUE = Step.REARRANGE | Step.COPY | Step.CAST
 
 
+@per_graph
 def watched(graph: Graph) -> Watched:
     """What is watched in a body, by its own tests or by those around it."""
     if graph.outer is None:
         return memo.recall(graph.jaxpr, watched, lambda: _walk(graph, [None] * len(graph.jaxpr.outvars)))
     outer, body = graph.outer
-    if not outer.watched:
+    if not watched(outer):
         return {}
     graph.has_read_outer_values = True
     # The body may have been rewritten since, but its results have kept their places.
-    results = [outer.watched.get(atom) if isinstance(atom, ir.Var) else None for atom in body.jaxpr.outvars]
+    results = [watched(outer).get(atom) if isinstance(atom, ir.Var) else None for atom in body.jaxpr.outvars]
     return _walk(graph, results)
 
 
 def first_watcher(eqns: Sequence[ir.Eqn], graph: Graph) -> ir.Eqn | None:
     """A test that looks at something that these equations compute, at any depth."""
-    if not graph.watched:
+    if not watched(graph):
         return None
     inner = (step for eqn in eqns for jaxpr in ir.nested_jaxprs(eqn) for step in ir.walk(jaxpr))
     made = (var for eqn in (*eqns, *inner) for var in eqn.outvars)
-    return next((graph.watched[var] for var in made if var in graph.watched), None)
+    return next((watched(graph)[var] for var in made if var in watched(graph)), None)
 
 
 def _walk(graph: Graph, results: Sequence[ir.Eqn | None]) -> dict[ir.Var, ir.Eqn]:
@@ -137,7 +136,7 @@ def _guard_in(eqn: ir.Eqn, graph: Graph) -> ir.Eqn | None:
     if eqn.primitive.name != "optimized":
         return None
     inner = type(graph)(ir.flatten(eqn.params["call_jaxpr"], differentiable=False))
-    return next(iter(inner.watched.values()), None)
+    return next(iter(watched(inner).values()), None)
 
 
 def _tested_by(eqn: ir.Eqn, graph: Graph) -> ir.Atom | None:

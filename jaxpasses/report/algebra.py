@@ -12,7 +12,8 @@ import jax.numpy as jnp
 
 from jaxpasses import ir
 from jaxpasses.analysis.graph import Graph
-from jaxpasses.targets import Target, hoisting
+from jaxpasses.targets import Target
+from jaxpasses.targets.model import hoisting
 
 # A name for each axis of a value. Axes with one name are multiplied together, as in an einsum.
 _Labels = tuple[int, ...]

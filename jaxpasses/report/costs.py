@@ -14,7 +14,7 @@ from jaxpasses.report.findings import Findings
 _NOWHERE = ir.Place()
 
 
-class Span(NamedTuple):
+class TimeRange(NamedTuple):
     """Seconds for each call: if every cond takes its fastest branch, and if it takes its slowest."""
 
     least: float = 0.0
@@ -23,8 +23,8 @@ class Span(NamedTuple):
 
 class Row(NamedTuple):
     place: ir.Place
-    before: Span = Span()
-    after: Span = Span()
+    before: TimeRange = TimeRange()
+    after: TimeRange = TimeRange()
 
 
 def rows(before: ir.Jaxpr, after: ir.Jaxpr, platform: str, most_lines: int) -> tuple[Row, list[Row], Row]:
@@ -34,7 +34,7 @@ def rows(before: ir.Jaxpr, after: ir.Jaxpr, platform: str, most_lines: int) -> t
 
     def grouped(group_of: Callable[[ir.Place], ir.Place]) -> dict[ir.Place, Row]:
         old, new = (_Tally(targets.for_platform(platform), place_of, group_of).spans(side) for side in sides)
-        return {place: Row(place, old.get(place, Span()), new.get(place, Span())) for place in old | new}
+        return {place: Row(place, old.get(place, TimeRange()), new.get(place, TimeRange())) for place in old | new}
 
     def longest(row: Row) -> float:
         return max(row.before.most, row.after.most)
@@ -67,11 +67,11 @@ class _Tally(NamedTuple):
     place_of: dict[ir.Eqn, ir.Place]
     group_of: Callable[[ir.Place], ir.Place]
 
-    def spans(self, jaxpr: ir.Jaxpr, caller: ir.Place = _NOWHERE, is_chunk: bool = False) -> dict[ir.Place, Span]:
-        spans: dict[ir.Place, Span] = collections.defaultdict(Span)
+    def spans(self, jaxpr: ir.Jaxpr, caller: ir.Place = _NOWHERE, is_chunk: bool = False) -> dict[ir.Place, TimeRange]:
+        spans: dict[ir.Place, TimeRange] = collections.defaultdict(TimeRange)
 
         def add(group: ir.Place, least: float, most: float) -> None:
-            spans[group] = Span(spans[group].least + least, spans[group].most + most)
+            spans[group] = TimeRange(spans[group].least + least, spans[group].most + most)
 
         for eqn in jaxpr.eqns:
             place = self.place_of.get(eqn, _NOWHERE).called_from(caller)
@@ -82,7 +82,7 @@ class _Tally(NamedTuple):
             fewest, trips = (0, 1) if in_chunk and eqn.primitive.name == "while" else [ir.trip_count(eqn)] * 2
             add(self.group_of(place), seconds * fewest, seconds * trips)
             for group in dict.fromkeys(group for body in inner for group in body):
-                least, most = zip(*(body.get(group, Span()) for body in inner))
+                least, most = zip(*(body.get(group, TimeRange()) for body in inner))
                 if eqn.primitive.name == "cond":
                     add(group, min(least), max(most))
                 else:

@@ -10,7 +10,7 @@ from jaxpasses import ir
 from jaxpasses.context import Remark
 
 
-class Step(NamedTuple):
+class Snapshot(NamedTuple):
     """A pass that changed the program, and the jaxpr that it returned."""
 
     pass_name: str
@@ -88,7 +88,7 @@ class Findings:
     _: dataclasses.KW_ONLY
     name: str = "the function"
     is_optimized: bool = True
-    steps: list[Step] = dataclasses.field(default_factory=list)
+    steps: list[Snapshot] = dataclasses.field(default_factory=list)
     compiled_before: Compiled | None = None
     compiled_after: Compiled | None = None
     compilations: Sequence[Remark] = ()

@@ -154,7 +154,7 @@ def _costs(before: ir.Jaxpr, after: ir.Jaxpr, found: Findings) -> Markup:
     return folded(heading("Where the time goes", f"estimated for {found.platform}"), rows, key, is_open=True)
 
 
-def _bar(side: str, span: costs.Span, scale: float) -> Markup:
+def _bar(side: str, span: costs.TimeRange, scale: float) -> Markup:
     least, most = (format_seconds(seconds) if seconds else "0" for seconds in span)
     parts = [("always", span.least), ("sometimes", span.most - span.least)]
     track = tag("span.track", (tag(f"i.{kind}", style=f"width: {seconds / scale:.2%}") for kind, seconds in parts))

@@ -1,7 +1,7 @@
-"""Rules propose rewrites, and one driver applies them."""
+"""Rules make offers, one chooser picks, and one driver applies them."""
 
+from jaxpasses.rewriting.offers import Hazard, Miss, Note, Offer, Proposal
 from jaxpasses.rewriting.passes import Pass
-from jaxpasses.rewriting.rewrite import Hazard, Note, Proposal, Refusal, Rewrite
 from jaxpasses.rewriting.rules import Rule, Site
 
-__all__ = ["Hazard", "Note", "Pass", "Proposal", "Refusal", "Rewrite", "Rule", "Site"]
+__all__ = ["Hazard", "Miss", "Note", "Offer", "Pass", "Proposal", "Rule", "Site"]

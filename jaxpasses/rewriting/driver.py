@@ -10,9 +10,10 @@ from jaxpasses.analysis import memo
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.context import Context
 from jaxpasses.rewriting import guards, replacing
-from jaxpasses.rewriting.rewrite import Hazard, Note, Refusal, Rewrite
+from jaxpasses.rewriting.offers import Hazard, Miss, Note, Offer
 from jaxpasses.rewriting.rules import Rule, Site
-from jaxpasses.targets import Gain, compiling, worst_case
+from jaxpasses.targets import Gain
+from jaxpasses.targets.model import compiling, worst_case
 
 # What each body became, by what was known of its inputs.
 _Done = dict[object, dict[object, ir.Jaxpr]]
@@ -92,7 +93,8 @@ class Driver:
 
     def _apply(self, rule: Rule, graph: Graph) -> Graph:
         while self._is_shown(rule, graph):
-            jaxpr, applied = replacing.replace(graph, self._choose(Site(graph, rule, self)))
+            site = Site(graph, rule, self.context, self.target, self.budget, self.losses, self.trial)
+            jaxpr, applied = replacing.replace(graph, self._choose(site))
             for rewrite in applied:
                 self.notes += [Note(_at(rewrite), rewrite.remark)] if rewrite.remark else []
                 self.notes += rewrite.notes
@@ -106,11 +108,11 @@ class Driver:
             return False
         return not rule.nests or self.budget.allows_nesting(graph)
 
-    def _choose(self, site: Site) -> list[Rewrite]:
+    def _choose(self, site: Site) -> list[Offer]:
         """The proposals that overlap no earlier one, pay, and keep the contract."""
         chosen = []
         for proposal in site.rule.propose(site) if site.matches else ():
-            if isinstance(proposal, Rewrite):
+            if isinstance(proposal, Offer):
                 nodes = replacing.all_nodes(proposal, site.graph)
                 if not site.claimed.isdisjoint(nodes):
                     continue
@@ -128,25 +130,25 @@ class Driver:
                 self.notes.append(Note(_at(proposal), proposal.reason, applied=False, holds_up=proposal.holds_up))
         return chosen
 
-    def _refusal(self, rewrite: Rewrite, gain: Gain | None, site: Site) -> Refusal | None:
+    def _refusal(self, rewrite: Offer, gain: Gain | None, site: Site) -> Miss | None:
         """Why not to apply a rewrite. The reason is empty if it is too small a matter for a remark."""
         if rewrite.price and gain and not gain.pays(site.rule.min_gain):
             is_notable = gain.is_notable or rewrite.price(targets.for_platform("cpu")).is_notable
-            return Refusal(gain.shortfall() if is_notable else "", at=rewrite.at)
+            return Miss(gain.shortfall() if is_notable else "", at=rewrite.at)
         if reason := site.need_for_nans(rewrite):
-            return Refusal(reason, at=rewrite.at)
+            return Miss(reason, at=rewrite.at)
         if reason := guards.objection(rewrite.hazards, _at(rewrite), self.context):
-            return Refusal(reason, at=rewrite.at)
+            return Miss(reason, at=rewrite.at)
         if gain and not site.pays(gain):
             share = self.losses.share + site.share_lost(gain)
             reason = f"with this rewrite the program would take {share:.1%} longer on data that lets it skip nothing"
-            return Refusal(reason, at=rewrite.at)
+            return Miss(reason, at=rewrite.at)
         if gain and rewrite.growth and site.rule.min_gain and rewrite.growth > site.code_allowance(gain.saving):
-            return Refusal("too small a share of the program's time to repay compiling it again", at=rewrite.at)
+            return Miss("too small a share of the program's time to repay compiling it again", at=rewrite.at)
         return None
 
 
-def _at(proposal: Rewrite | Refusal) -> ir.Eqn:
+def _at(proposal: Offer | Miss) -> ir.Eqn:
     assert proposal.at is not None, "a rule that sees a whole body must say where"
     return proposal.at
 

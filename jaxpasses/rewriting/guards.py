@@ -9,7 +9,7 @@ from jaxpasses.analysis import devices, effects, watching
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.context import Context
 from jaxpasses.rewriting import resolving
-from jaxpasses.rewriting.rewrite import Hazard, Note
+from jaxpasses.rewriting.offers import Hazard, Note
 from jaxpasses.rewriting.wording import named
 
 

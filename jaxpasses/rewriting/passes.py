@@ -14,8 +14,8 @@ from jaxpasses.analysis import memo
 from jaxpasses.context import Context
 from jaxpasses.rewriting import guards
 from jaxpasses.rewriting.driver import Driver
+from jaxpasses.rewriting.offers import Note
 from jaxpasses.rewriting.per_device import per_device
-from jaxpasses.rewriting.rewrite import Note
 from jaxpasses.rewriting.rules import Rule
 from jaxpasses.targets import Target
 

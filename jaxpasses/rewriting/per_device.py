@@ -11,9 +11,11 @@ import jax
 
 from jaxpasses import ir
 from jaxpasses.analysis.shards import Shards, explicit_mesh
+from jaxpasses.analysis.watching import watched
 from jaxpasses.context import Context
+from jaxpasses.emit import on_shards
 from jaxpasses.rewriting.driver import Driver
-from jaxpasses.rewriting.rewrite import Rewrite
+from jaxpasses.rewriting.offers import Offer
 from jaxpasses.rewriting.rules import Rule, Site
 
 
@@ -21,7 +23,7 @@ def per_device(rules: Sequence[Rule], context: Context) -> Rule:
     """Puts a `shard_map` around each run of equations that needs no other device, if `rules` then change it."""
     primitives = {name for rule in rules for name in rule.primitives or ()}
 
-    def propose(site: Site) -> Iterator[Rewrite]:
+    def propose(site: Site) -> Iterator[Offer]:
         graph = site.graph
         if (mesh := explicit_mesh(graph.jaxpr)) is None:
             return
@@ -38,11 +40,11 @@ def per_device(rules: Sequence[Rule], context: Context) -> Rule:
             code = _on_shards(shards, mesh, eqns, inputs, outputs)
             code = ir.flatten(code, differentiable=False)
             # The new driver cannot see who reads these results.
-            is_watched = any(var in graph.watched for var in outputs)
+            is_watched = any(var in watched(graph) for var in outputs)
             own = dataclasses.replace(context, strict=context.strict or is_watched, _in_callers_loop=in_loop)
             driver = Driver(code, own)
             if (rewritten := driver.run(rules, object())) is not code:
-                yield Rewrite(rewritten, inputs, at=eqns[-1], replaces=nodes, outputs=outputs, notes=driver.notes)
+                yield Offer(rewritten, inputs, at=eqns[-1], replaces=nodes, outputs=outputs, notes=driver.notes)
 
     return Rule(None, propose, enters=lambda eqn: eqn.primitive.name != "shard_map")
 
@@ -57,7 +59,7 @@ def _on_shards(
 ) -> ir.Jaxpr:
     def run(*own: Any) -> tuple[Any, ...]:
         values = ir.Values(zip(inputs, own))
-        shards.run(eqns, values)
+        on_shards.replay(shards, eqns, values)
         return tuple(values.read_all(outputs))
 
     in_specs, out_specs = (tuple(ir.aval(var).sharding.spec for var in side) for side in (inputs, outputs))

@@ -10,20 +10,20 @@ import jax
 from jaxpasses import ir
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.marks import ALL_LANES
-from jaxpasses.rewriting.rewrite import Hazard, Rewrite
-from jaxpasses.targets import hoisting
+from jaxpasses.rewriting.offers import Hazard, Offer
+from jaxpasses.targets.model import hoisting
 
 
-def all_nodes(rewrite: Rewrite, graph: Graph) -> list[int]:
+def all_nodes(rewrite: Offer, graph: Graph) -> list[int]:
     return [node for part in (rewrite, *rewrite.companions) for node in _nodes(part, graph)]
 
 
-def _nodes(rewrite: Rewrite, graph: Graph) -> tuple[int, ...]:
+def _nodes(rewrite: Offer, graph: Graph) -> tuple[int, ...]:
     assert rewrite.at is not None
     return (graph.order.node(rewrite.at),) if rewrite.replaces is None else tuple(rewrite.replaces)
 
 
-def replace(graph: Graph, rewrites: Sequence[Rewrite]) -> tuple[ir.Jaxpr, Sequence[Rewrite]]:
+def replace(graph: Graph, rewrites: Sequence[Offer]) -> tuple[ir.Jaxpr, Sequence[Offer]]:
     """The new body, and the rewrites that are in it. They must be disjoint; one that would make a cycle is left out."""
     while rewrites:
         parts = {_nodes(part, graph): part for rewrite in rewrites for part in (rewrite, *rewrite.companions)}
@@ -41,7 +41,7 @@ def _too_early(steps: Sequence[tuple[int, ...]], awaited: dict[int, set[int]]) -
     return [last for last, nodes in awaited.items() if any(places[node] >= places[last] for node in nodes)]
 
 
-def _rebuild(graph: Graph, steps: Sequence[tuple[int, ...]], parts: dict[tuple[int, ...], Rewrite]) -> ir.Jaxpr:
+def _rebuild(graph: Graph, steps: Sequence[tuple[int, ...]], parts: dict[tuple[int, ...], Offer]) -> ir.Jaxpr:
     builder = ir.Builder(graph.jaxpr)
     has_branches = any(Hazard.BRANCHES in rewrite.hazards for rewrite in parts.values())
     constants = hoisting.large_constants(graph) if has_branches else set()
@@ -60,7 +60,7 @@ def _rebuild(graph: Graph, steps: Sequence[tuple[int, ...]], parts: dict[tuple[i
     return builder.finish()
 
 
-def _code(rewrite: Rewrite, at: ir.Eqn, constants: set[ir.Var]) -> ir.Jaxpr:
+def _code(rewrite: Offer, at: ir.Eqn, constants: set[ir.Var]) -> ir.Jaxpr:
     fun = rewrite.fun
     if isinstance(fun, ir.Jaxpr):
         return fun

@@ -17,7 +17,7 @@ from jax import lax
 from jaxpasses import ir
 from jaxpasses.analysis import choices, effects
 from jaxpasses.analysis.predicates import Facts, Terms
-from jaxpasses.rewriting.rewrite import Note
+from jaxpasses.rewriting.offers import Note
 
 _CHOOSING = frozenset({"cond", "select_n"})
 

@@ -5,18 +5,18 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jaxpasses import ir
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.marks import FALLBACK, Mark
+from jaxpasses.context import Context
 from jaxpasses.rewriting import guards, replacing
-from jaxpasses.rewriting.rewrite import Hazard, Note, Proposal, Rewrite
-from jaxpasses.targets import Gain, Target, format_seconds, hoisting, worst_case
-from jaxpasses.targets.timing import Timing
-
-if TYPE_CHECKING:
-    from jaxpasses.rewriting.driver import Driver
+from jaxpasses.rewriting.offers import Hazard, Note, Offer, Proposal
+from jaxpasses.targets import Gain, Target, format_seconds
+from jaxpasses.targets.model import hoisting, worst_case
+from jaxpasses.targets.model.compiling import Budget
+from jaxpasses.targets.model.target import Timing
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -59,17 +59,23 @@ class Rule:
         return Rule(primitives, propose_for_each, **options)
 
 
+@dataclasses.dataclass(eq=False)
 class Site:
     """One body, while one rule proposes rewrites of it.
 
     Attributes:
-        claimed: The nodes that the rewrites accepted so far replace.
+        trial: Gives what a rule makes of a body that is not yet in the program, and its remarks.
+        claimed: The nodes that the offers accepted so far replace.
     """
 
-    def __init__(self, graph: Graph, rule: Rule, driver: Driver) -> None:
-        self.graph, self.rule, self._driver = graph, rule, driver
-        self.target: Target = driver.target
-        self.claimed: set[int] = set()
+    graph: Graph
+    rule: Rule
+    context: Context
+    target: Target
+    budget: Budget
+    losses: worst_case.Losses
+    trial: Callable[[Rule, ir.Jaxpr], tuple[ir.Jaxpr, list[Note]]]
+    claimed: set[int] = dataclasses.field(default_factory=set)
 
     @functools.cached_property
     def matches(self) -> list[ir.Eqn]:
@@ -101,22 +107,22 @@ class Site:
 
     def keeps_nans(self, eqn: ir.Eqn) -> bool:
         """Whether a NaN that this equation multiplies by zero must reach its results."""
-        return guards.need_for_nans([eqn], self.graph, self._driver.context) is not None
+        return guards.need_for_nans([eqn], self.graph, self.context) is not None
 
-    def need_for_nans(self, rewrite: Rewrite) -> str | None:
+    def need_for_nans(self, rewrite: Offer) -> str | None:
         """Why a rewrite may not hide the NaNs that it would."""
         if Hazard.DROPS_NAN not in rewrite.hazards:
             return None
         eqns = rewrite.erasing
         if eqns is None:
             eqns = [self.graph.eqns[node] for node in replacing.all_nodes(rewrite, self.graph)]
-        return guards.need_for_nans(eqns, self.graph, self._driver.context)
+        return guards.need_for_nans(eqns, self.graph, self.context)
 
     def pays(self, gain: Gain) -> bool:
         """Whether it wins enough on the data that it hopes for, and loses little enough on the worst."""
         if not gain.pays(self.rule.min_gain):
             return False
-        return not self.rule.min_gain or self._driver.losses.allow(self.share_lost(gain))
+        return not self.rule.min_gain or self.losses.allow(self.share_lost(gain))
 
     def share_lost(self, gain: Gain) -> float:
         return gain.loss / self._least_time if gain.loss > 0 else 0.0
@@ -128,12 +134,8 @@ class Site:
 
     def share_of_program(self, seconds: float) -> float:
         """How much of the whole program's time it is to spend `seconds` on each run of this body."""
-        return self._driver.budget.share(seconds * self.graph.scope.runs)
+        return self.budget.share(seconds * self.graph.scope.runs)
 
     def code_allowance(self, saving: float) -> float:
         """How many equations a rewrite may add that saves so many seconds on each run of this body."""
-        return self._driver.budget.allowance(saving * self.graph.scope.runs)
-
-    def trial(self, rule: Rule, jaxpr: ir.Jaxpr) -> tuple[ir.Jaxpr, list[Note]]:
-        """What a rule makes of a body that is not yet in the program, and its remarks."""
-        return self._driver.trial(rule, jaxpr)
+        return self.budget.allowance(saving * self.graph.scope.runs)

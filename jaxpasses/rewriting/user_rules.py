@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Sequence
@@ -13,12 +12,13 @@ import jax.numpy as jnp
 
 from jaxpasses import ir
 from jaxpasses.analysis.graph import Graph
+from jaxpasses.rewriting.answers import Refusal, Rewrite
+from jaxpasses.rewriting.offers import Miss, Note, Offer, Proposal
 from jaxpasses.rewriting.passes import Pass
-from jaxpasses.rewriting.rewrite import Note, Proposal, Refusal, Rewrite
 from jaxpasses.rewriting.rules import Rule, Site
 from jaxpasses.targets import Target
 
-Proposer = Callable[[ir.Eqn, Graph], Proposal]
+Proposer = Callable[[ir.Eqn, Graph], Rewrite | Refusal | None]
 
 
 def rule(*primitives: Any, speed_only: bool = False) -> Callable[[Proposer], UserPass]:
@@ -68,8 +68,10 @@ class UserPass(Pass):
 
     def _checked_proposal(self, eqn: ir.Eqn, site: Site) -> Proposal:
         proposal = self._propose(eqn, site.graph)
-        if proposal is None or isinstance(proposal, Refusal):
-            return proposal
+        if proposal is None:
+            return None
+        if isinstance(proposal, Refusal):
+            return Miss(proposal.reason)
         if not isinstance(proposal, Rewrite):
             raise TypeError(f"{self._place(eqn)} must return a Rewrite, a Refusal or None, not {proposal!r}")
         inputs = [proposal.inputs] if isinstance(proposal.inputs, ir.Atom) else list(proposal.inputs)
@@ -79,7 +81,7 @@ class UserPass(Pass):
         code = ir.trace_at(eqn, functools.partial(self._results, proposal.fun, eqn), inputs, lower=True)
         if added := {effect for effect in code.effects if not hasattr(effect, "input")} - set(eqn.effects):
             raise TypeError(f"{self._place(eqn)} adds the effect {added.pop()}; a rewrite can add none")
-        return dataclasses.replace(proposal, fun=code, inputs=inputs, remark=str(proposal.remark or "rewritten"))
+        return Offer(code, inputs, str(proposal.remark or "rewritten"))
 
     def _results(self, fun: Any, eqn: ir.Eqn, *args: Any) -> list[Any]:
         results = [jnp.asarray(result) for result in jax.tree.leaves(fun(*args))]

@@ -10,7 +10,7 @@ import jax
 from jaxpasses import ir, targets
 from jaxpasses.shapes import expressions
 from jaxpasses.shapes.buckets import Ranges, halved
-from jaxpasses.targets import sized
+from jaxpasses.targets.prices import sized
 
 
 class Costs:

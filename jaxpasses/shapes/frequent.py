@@ -3,37 +3,17 @@
 from __future__ import annotations
 
 import concurrent.futures
-import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from jaxpasses.shapes.programs import Plan
+from jaxpasses.shapes.programs import Account, CallPlan
 
 MOST_KEPT = 64
 # A program is put to use after calls that take this many times as long as it should to compile.
 _PATIENCE = 2
-# The caller waits for this share of a compilation: the trace and the passes. XLA works in the background.
-_IN_THE_FOREGROUND = 0.4
 
 # The plan at the exact size and its compilation, which is under way. None if there can be no such plan.
-Started = tuple["Plan", list[concurrent.futures.Future[Any]]] | None
-
-
-@dataclasses.dataclass(eq=False, slots=True)
-class Account:
-    """Predicted seconds for the calls of one size: for each call, lost in each to padding, and to compile."""
-
-    seconds: float
-    loss: float
-    compiling: float
-    lost: float = 0.0
-    last_call: float = 0.0
-    exact: Plan | None = None
-
-    @property
-    def has_paid(self) -> bool:
-        return self.lost >= _IN_THE_FOREGROUND * self.compiling
+Started = tuple[CallPlan, list[concurrent.futures.Future[Any]]] | None
 
 
 class Frequent:
@@ -42,7 +22,7 @@ class Frequent:
     def __init__(self) -> None:
         self._now = 0.0
         self._kept: list[Account] = []
-        self._pending: tuple[float, Account, Plan, list[concurrent.futures.Future[Any]]] | None = None
+        self._pending: tuple[float, Account, CallPlan, list[concurrent.futures.Future[Any]]] | None = None
 
     def is_due(self, account: Account) -> bool:
         """Count a call, and say whether `settle` has anything to do."""

@@ -32,7 +32,7 @@ _USUAL = "x.shape[0] for len(x), lax.scan for a loop over range(n), and jax.nump
 
 
 @dataclasses.dataclass(frozen=True)
-class Obstacle:
+class PaddingObstacle:
     """`cause` reads on from the user's line, which is `source`. It names no size, so that it is reported once."""
 
     source: str
@@ -42,17 +42,17 @@ class Obstacle:
         return f"at {self.source}, {self.cause}"
 
 
-def from_error(error: Exception, origin: str) -> Obstacle:
+def from_error(error: Exception, origin: str) -> PaddingObstacle:
     """For a failure to trace with symbolic sizes, or to erase them."""
     if isinstance(error, NoExactRule):
-        return Obstacle(error.source, f"{error.operation} has no exact rule on a padded axis")
+        return PaddingObstacle(error.source, f"{error.operation} has no exact rule on a padded axis")
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame.filename)]
     source, line = (f"{frames[-1].filename}:{frames[-1].lineno}", frames[-1].line or "") if frames else (origin, "")
     message = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0].rstrip('.')}"
     spelling = next((text for pattern, text in _SPELLINGS.items() if re.search(pattern, f"{line} {message}")), None)
     spelling = spelling or (None if line or not frames else _USUAL)
     advice = f". Use {spelling}" if spelling else ""
-    return Obstacle(source, f"{f'`{line}`' if line else 'the code'} needs a fixed size ({message}){advice}")
+    return PaddingObstacle(source, f"{f'`{line}`' if line else 'the code'} needs a fixed size ({message}){advice}")
 
 
 def _is_users(file: str) -> bool:
@@ -60,7 +60,7 @@ def _is_users(file: str) -> bool:
     return not file.startswith(_NOT_THE_USERS) and not in_standard_library
 
 
-def from_difference(eqn: ir.Eqn | None, origin: str) -> Obstacle:
+def from_difference(eqn: ir.Eqn | None, origin: str) -> PaddingObstacle:
     """For a trace at one size that is not the symbolic trace."""
     source = ir.source(eqn) if eqn else "unknown"
     operation = eqn.params.get("name", eqn.primitive.name) if eqn else "the result"
@@ -71,4 +71,6 @@ def from_difference(eqn: ir.Eqn | None, origin: str) -> Obstacle:
             "as when a value that the function closes over has changed, or after a Python test on a size, such as"
             " `if n == 1`. Use jnp.where or lax.cond on jnp.asarray(n)"
         )
-    return Obstacle(origin if source == "unknown" else source, f"{operation} differs from that of other sizes, {cause}")
+    return PaddingObstacle(
+        origin if source == "unknown" else source, f"{operation} differs from that of other sizes, {cause}"
+    )

@@ -16,17 +16,17 @@ from jax.experimental.layout import Format, Layout
 
 from jaxpasses import ir
 from jaxpasses.analysis.devices import device_count
-from jaxpasses.calls import Call
 from jaxpasses.pipeline import Pipeline
 from jaxpasses.shapes import confirm, expressions, obstacles, specs, standins, transfer
 from jaxpasses.shapes.buckets import Limits, Ranges
 from jaxpasses.shapes.costs import Costs
 from jaxpasses.shapes.erase import dynamic_dimensions, erase
-from jaxpasses.shapes.frequent import Account, Started
-from jaxpasses.shapes.obstacles import Obstacle
-from jaxpasses.shapes.programs import Launch, Plan, Program, listed
-from jaxpasses.targets import sized
-from jaxpasses.unchecked import require_checked
+from jaxpasses.shapes.frequent import Started
+from jaxpasses.shapes.obstacles import PaddingObstacle
+from jaxpasses.shapes.programs import Account, CallPlan, Launch, Program, listed
+from jaxpasses.staging.calls import Call
+from jaxpasses.staging.unchecked import require_checked
+from jaxpasses.targets.prices import sized
 
 _MOST_KEPT_TRACES = 256
 
@@ -51,8 +51,8 @@ class Family:
         spans = enumerate(itertools.pairwise(edges))
         self._opened = {i: first for i, (first, end) in spans if any(first <= leaf < end for leaf in layout)}
         self._shardings = tuple(map(call.sharding, range(len(call.leaves))))
-        self._traces: dict[tuple[str, ...], ir.Jaxpr | Obstacle] = {}
-        self._programs: dict[tuple[Any, ...], Program | Obstacle] = {}
+        self._traces: dict[tuple[str, ...], ir.Jaxpr | PaddingObstacle] = {}
+        self._programs: dict[tuple[Any, ...], Program | PaddingObstacle] = {}
         self._snapshots: list[confirm.Snapshot] = []
         self.last_was_confirmed = False
         # Once its buckets are compiled ahead of time, no others are added.
@@ -75,13 +75,13 @@ class Family:
         if not all(snapshot.is_current for snapshot in self._snapshots):
             self._traces, self._programs, self._snapshots, self._costs = {}, {}, [], {}
 
-    def launch(self, call: Call, sizes: Mapping[str, int], *, runs: bool) -> Launch | Obstacle:
+    def launch(self, call: Call, sizes: Mapping[str, int], *, runs: bool) -> Launch | PaddingObstacle:
         """The way into the program that should serve `sizes`. It is not yet confirmed.
 
         Only calls that run affect later choices, so one process of a job may `explain` alone.
         """
         ranges: Ranges = {name: self._limits.range_of(name, n) for name, n in sizes.items()}
-        if not self.is_precompiled and not isinstance(symbolic := self._symbolic_for(ranges), Obstacle):
+        if not self.is_precompiled and not isinstance(symbolic := self._symbolic_for(ranges), PaddingObstacle):
             names = [name for name in sizes if not self._limits.is_given(name)]
             costs = self._costs_of(symbolic)
             ranges = costs.narrowed(ranges, sizes, names)
@@ -90,7 +90,7 @@ class Family:
             if runs:
                 costs.note(sizes)
         program = self.program(ranges)
-        if isinstance(program, Obstacle):
+        if isinstance(program, PaddingObstacle):
             return program
         avals = program.erased.in_avals
         pads = {
@@ -108,18 +108,18 @@ class Family:
             self._costs[id(symbolic)] = Costs(symbolic)
         return self._costs[id(symbolic)]
 
-    def plan(self, call: Call, sizes: Mapping[str, int], launch: Launch | Obstacle) -> Plan:
-        if isinstance(launch, Obstacle):
-            return Plan(f"{listed(sizes)}; {launch}", launch)
+    def plan(self, call: Call, sizes: Mapping[str, int], launch: Launch | PaddingObstacle) -> CallPlan:
+        if isinstance(launch, PaddingObstacle):
+            return CallPlan(f"{listed(sizes)}; {launch}", launch)
         symbolic, erased = launch.program.symbolic, launch.program.erased
         with ir.collector_paused():
             concrete, tree, floats = self._trace_and_confirm(launch.program, call, sizes)
-        self.last_was_confirmed = not isinstance(floats, Obstacle)
-        if isinstance(floats, Obstacle):
+        self.last_was_confirmed = not isinstance(floats, PaddingObstacle)
+        if isinstance(floats, PaddingObstacle):
             # JAX's own code takes other paths for empty arrays, which is no news to the user.
             if min(_at(dynamic_dimensions(symbolic.jaxpr), sizes)) <= 0:
-                return Plan(f"{listed(sizes)} makes an array empty")
-            return Plan(f"{listed(sizes)}; {floats}", floats)
+                return CallPlan(f"{listed(sizes)} makes an array empty")
+            return CallPlan(f"{listed(sizes)}; {floats}", floats)
         launch = dataclasses.replace(launch, scalars=[*launch.scalars, *_at_hand(floats)])
         trims = {
             leaf: (padded.shape, _at(dims.shape, sizes), true.shape)
@@ -129,7 +129,7 @@ class Family:
         bucket = listed(launch.program.buckets)
         summary = f"{listed(sizes)} runs as {bucket}, where {launch.padding:.0%} of the input is padding"
         account = None if any(map(self._limits.is_given, sizes)) else self._account(launch, sizes, call)
-        return Plan(summary, None, launch, trims, tree, self._result_layouts(concrete, tree), account)
+        return CallPlan(summary, None, launch, trims, tree, self._result_layouts(concrete, tree), account)
 
     def _account(self, launch: Launch, sizes: Mapping[str, int], call: Call) -> Account:
         costs = self._costs_of(launch.program.symbolic)
@@ -137,20 +137,20 @@ class Family:
         seconds = sized.padded_call(costs.seconds(launch.program.buckets), copied, costs.target)
         return Account(seconds, seconds - costs.seconds(sizes), costs.compiling)
 
-    def serves(self, plan: Plan) -> bool:
+    def serves(self, plan: CallPlan) -> bool:
         return plan.launch is not None and any(program is plan.launch.program for program in self._programs.values())
 
-    def start_exact(self, call: Call, sizes: Mapping[str, int], padded: Plan) -> Started:
+    def start_exact(self, call: Call, sizes: Mapping[str, int], padded: CallPlan) -> Started:
         """The size is confirmed again, since the function may by now read other globals than its bucket did."""
         assert padded.launch is not None
         with ir.collector_paused():
             concrete, tree, floats = self._trace_and_confirm(padded.launch.program, call, sizes)
         old = padded.launch.scalars[len(sizes) :]
-        if isinstance(floats, Obstacle) or not all(map(np.array_equal, floats, old)):
+        if isinstance(floats, PaddingObstacle) or not all(map(np.array_equal, floats, old)):
             return None
         program = self._program({}, [], concrete, ir.absorb_deferred_calls(concrete, self._pipeline.absorbs))
         summary = f"{listed(sizes)} is frequent, and has a program of its own"
-        plan = Plan(summary, None, Launch(program, [], {}), {}, tree, padded.layouts)
+        plan = CallPlan(summary, None, Launch(program, [], {}), {}, tree, padded.layouts)
         return plan, program.compile_aside(list(call.arguments.values()))
 
     def _result_layouts(self, concrete: ir.Jaxpr, tree: Any) -> dict[int, Layout]:
@@ -169,7 +169,7 @@ class Family:
         ):
             with contextlib.suppress(Exception), jax.disable_jit():
                 concrete, tree = self._trace(call.avals)
-                if not isinstance(floats := self._confirm(program, sizes, concrete), Obstacle):
+                if not isinstance(floats := self._confirm(program, sizes, concrete), PaddingObstacle):
                     return concrete, tree, floats
         try:
             concrete, tree = self._trace(call.avals)
@@ -177,7 +177,9 @@ class Family:
             return None, None, obstacles.from_error(error, self._pipeline.origin)
         return concrete, tree, self._confirm(program, sizes, concrete)
 
-    def _confirm(self, program: Program, sizes: Mapping[str, int], concrete: ir.Jaxpr) -> Sequence[Any] | Obstacle:
+    def _confirm(
+        self, program: Program, sizes: Mapping[str, int], concrete: ir.Jaxpr
+    ) -> Sequence[Any] | PaddingObstacle:
         """The values of the program's floats, if it is the right program at these sizes."""
 
         def types(jaxpr: ir.Jaxpr) -> list[Any]:
@@ -192,19 +194,19 @@ class Family:
             return self._failed(error)
         return obstacles.from_difference(found.difference, self._pipeline.origin)
 
-    def _failed(self, error: Exception) -> Obstacle:
+    def _failed(self, error: Exception) -> PaddingObstacle:
         if self._pipeline.verify and not isinstance(error, NotImplementedError):
             raise error
         return obstacles.from_error(error, self._pipeline.origin)
 
-    def program(self, ranges: Ranges) -> Program | Obstacle:
+    def program(self, ranges: Ranges) -> Program | PaddingObstacle:
         key = tuple(ranges.items())
         if key not in self._programs:
             with ir.collector_paused():
                 self._programs[key] = self._build(ranges)
         return self._programs[key]
 
-    def _symbolic_for(self, ranges: Ranges) -> ir.Jaxpr | Obstacle:
+    def _symbolic_for(self, ranges: Ranges) -> ir.Jaxpr | PaddingObstacle:
         # An axis whose type is sharded must be known to divide among its devices.
         divisible = [
             f"mod({dim}, {parts}) == 0"
@@ -214,21 +216,21 @@ class Family:
         ]
         given = tuple(dict.fromkeys([*map(str, self._limits.constraints(ranges)), *divisible]))
         symbolic = self._symbolic(given)
-        if isinstance(symbolic, Obstacle) and min(least for least, _ in ranges.values()) >= 2:
+        if isinstance(symbolic, PaddingObstacle) and min(least for least, _ in ranges.values()) >= 2:
             # JAX often asks only whether an axis is longer than 1. One trace then serves nearly all buckets.
             symbolic = self._symbolic((*given, *(f"{name} >= 2" for name in ranges)))
-        if isinstance(symbolic, Obstacle):
+        if isinstance(symbolic, PaddingObstacle):
             # The bucket's own bounds may settle what failed, as in `table[:n]` or `top_k(x, 5)`.
             bounds = [text for name, (a, b) in ranges.items() for text in (f"{name} >= {a}", f"{name} <= {b}")]
             symbolic = self._symbolic((*given, *bounds))
-        if isinstance(symbolic, Obstacle) and self._tracing is standins.standing_in:
+        if isinstance(symbolic, PaddingObstacle) and self._tracing is standins.standing_in:
             # A convolution asks which operand is longer. A size with the other answer fails to be confirmed.
             longest = self._symbolic((*given, *(f"{name} >= {most}" for name, (_, most) in ranges.items())))
-            return symbolic if isinstance(longest, Obstacle) else longest
+            return symbolic if isinstance(longest, PaddingObstacle) else longest
         return symbolic
 
-    def _build(self, ranges: Ranges) -> Program | Obstacle:
-        if isinstance(symbolic := self._symbolic_for(ranges), Obstacle):
+    def _build(self, ranges: Ranges) -> Program | PaddingObstacle:
+        if isinstance(symbolic := self._symbolic_for(ranges), PaddingObstacle):
             return symbolic
         buckets = {name: bucket for name, (_, bucket) in ranges.items()}
         floats = confirm.floats_from_sizes(symbolic)
@@ -241,7 +243,7 @@ class Family:
             return self._failed(error)
         return self._program(buckets, floats, symbolic, erased)
 
-    def _symbolic(self, constraints: tuple[str, ...]) -> ir.Jaxpr | Obstacle:
+    def _symbolic(self, constraints: tuple[str, ...]) -> ir.Jaxpr | PaddingObstacle:
         if constraints not in self._traces:
             try:
                 scope, avals = jax.export.SymbolicScope(constraints), list(self._avals)

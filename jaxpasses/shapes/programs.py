@@ -16,8 +16,10 @@ from jax.experimental.layout import Format
 from jaxpasses import ir
 from jaxpasses.analysis import effects
 from jaxpasses.shapes import transfer
-from jaxpasses.shapes.frequent import Account
-from jaxpasses.shapes.obstacles import Obstacle
+from jaxpasses.shapes.obstacles import PaddingObstacle
+
+# The caller waits for this share of a compilation: the trace and the passes. XLA works in the background.
+_IN_THE_FOREGROUND = 0.4
 
 # By the number of a leaf, the three shapes for `transfer.resize`.
 Resizes = Mapping[int, tuple[transfer.Shape, ...]]
@@ -124,12 +126,28 @@ class Launch:
             yield None
 
 
+@dataclasses.dataclass(eq=False, slots=True)
+class Account:
+    """Predicted seconds for the calls of one size: for each call, lost in each to padding, and to compile."""
+
+    seconds: float
+    loss: float
+    compiling: float
+    lost: float = 0.0
+    last_call: float = 0.0
+    exact: CallPlan | None = None
+
+    @property
+    def has_paid(self) -> bool:
+        return self.lost >= _IN_THE_FOREGROUND * self.compiling
+
+
 @dataclasses.dataclass(frozen=True, slots=True)
-class Plan:
+class CallPlan:
     """How calls of one size run. Without a launch they run at that exact size."""
 
     summary: str
-    obstacle: Obstacle | None = None
+    obstacle: PaddingObstacle | None = None
     launch: Launch | None = None
     trims: Resizes = dataclasses.field(default_factory=dict)
     tree: Any = None

@@ -12,8 +12,8 @@ from typing import Any
 import jax
 
 from jaxpasses import ir
-from jaxpasses.calls import Parameters, Place
-from jaxpasses.shapes.programs import Plan
+from jaxpasses.shapes.programs import CallPlan
+from jaxpasses.staging.calls import Parameters, Place
 
 # Calls that differ only in the other arguments share a key. Once they have displaced each other so often, it is unused.
 _MOST_DROPS = 4
@@ -23,10 +23,10 @@ class Shortcuts:
     def __init__(self, parameters: Parameters, most: int) -> None:
         self._parameters, self._most = parameters, most
         self._dynamic: list[Place] = []
-        self._plans: dict[Hashable, Plan] = {}
+        self._plans: dict[Hashable, CallPlan] = {}
         self._drops: collections.Counter[Hashable] = collections.Counter()
 
-    def find(self, args: Any, kwargs: Any) -> tuple[Hashable, Plan, list[Any]] | None:
+    def find(self, args: Any, kwargs: Any) -> tuple[Hashable, CallPlan, list[Any]] | None:
         """The call's key, its plan, and its arguments that are not static."""
         try:
             given, static = self._parameters.separate(args, kwargs)
@@ -35,7 +35,7 @@ class Shortcuts:
             return None
         return (key, plan, list(given.values())) if plan else None
 
-    def add(self, args: Any, kwargs: Any, plan: Plan) -> None:
+    def add(self, args: Any, kwargs: Any, plan: CallPlan) -> None:
         given, static = self._parameters.separate(args, kwargs)
         opened = plan.launch.program.opened if plan.launch else {}
         places = [place for number, place in enumerate(given) if number in opened]

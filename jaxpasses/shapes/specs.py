@@ -11,9 +11,9 @@ from typing import Any
 
 import jax
 
-from jaxpasses.calls import Call, Parameters, Place
 from jaxpasses.shapes import expressions
 from jaxpasses.shapes.expressions import Expression
+from jaxpasses.staging.calls import Call, Parameters, Place
 
 # The shape of each dynamic leaf. A leaf of any rank has one dimension, and is flattened.
 Layout = dict[int, tuple[Expression, ...]]

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxpasses.targets.target import Products, Target
+from jaxpasses.targets.model.rates import Products
+from jaxpasses.targets.model.target import Target
 from measuring.timing import seconds
 
 

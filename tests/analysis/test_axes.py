@@ -8,8 +8,10 @@ from helpers import assert_close, normal
 from jax import lax
 
 from jaxpasses import ir
+from jaxpasses.analysis.demand.restriction import restrict
 from jaxpasses.analysis.graph import Graph
-from jaxpasses.analysis.parts import Rows
+from jaxpasses.emit import restricted
+from jaxpasses.emit.parts import Rows
 
 LANES = 6
 BATCH = normal(0, LANES, 6, 4)
@@ -77,13 +79,13 @@ MIXING = {
 def sliced(fun, lanes):
     """The plan for some lanes of a result, and the lanes that it computes."""
     jaxpr = ir.flatten(jax.make_jaxpr(fun)(BATCH), differentiable=True)
-    slicing = Graph(jaxpr).restrict([(jaxpr.outvars[0], (0,))], [LANES], owned=range(len(jaxpr.eqns)))
+    slicing = restrict(Graph(jaxpr), [(jaxpr.outvars[0], (0,))], [LANES], owned=range(len(jaxpr.eqns)))
 
     @jax.jit
     def run(x):
         values = ir.Values.entering(jaxpr, [x])
         values.replay(slicing.whole_eqns())
-        return slicing.on_rows(values, Rows([jnp.array(lanes)]))[0]
+        return restricted.on_rows(slicing, values, Rows([jnp.array(lanes)]))[0]
 
     return slicing, run(BATCH)
 

@@ -11,8 +11,10 @@ import pytest
 from helpers import assert_close
 
 from jaxpasses import ir
-from jaxpasses.analysis import axes, effects, families, vanishing
+from jaxpasses.analysis import axes, effects, families
 from jaxpasses.analysis.graph import Graph
+from jaxpasses.analysis.masks import vanishing
+from jaxpasses.emit.resizing import resize
 
 pytestmark = pytest.mark.slow
 
@@ -61,7 +63,7 @@ def parts_and_wholes(eqn, operands):
     for label, blocks in signature.blocks.items():
         if blocks > 1 and any(label in labels for labels in signature.results):
             cut = [last_block(x, labels, label, blocks) for x, labels in zip(operands, signature.operands)]
-            results = zip(table.resize(eqn, cut, {label: Fraction(1, blocks)}), whole, signature.results)
+            results = zip(resize(table, eqn, cut, {label: Fraction(1, blocks)}), whole, signature.results)
             yield from ((part, last_block(x, labels, label, blocks)) for part, x, labels in results if label in labels)
 
 

@@ -8,9 +8,12 @@ from helpers import assert_close, normal
 from jax import lax
 
 from jaxpasses import ir
+from jaxpasses.analysis.demand.restriction import restrict
 from jaxpasses.analysis.graph import Graph
-from jaxpasses.analysis.parts import Rows, Window
+from jaxpasses.analysis.masks.zeros import zero_where
 from jaxpasses.analysis.views import Step
+from jaxpasses.emit import restricted
+from jaxpasses.emit.parts import Rows, Window
 
 X, W, FLAGS = normal(0, 6, 4), normal(1, 4, 4), np.arange(6) % 2 == 0
 INT32 = -(2**31), 2**31 - 1
@@ -98,7 +101,7 @@ def test_zeros(name):
     fun, expected = ZEROS[name]
     graph = graph_of(fun, FLAGS, X)
     result = graph.jaxpr.outvars[0]
-    assert [zero.along(result) for zero in graph.zero_where(result)] == expected
+    assert [zero.along(result) for zero in zero_where(result, graph)] == expected
 
 
 def test_a_restriction_runs_on_a_window_or_on_rows():
@@ -106,12 +109,12 @@ def test_a_restriction_runs_on_a_window_or_on_rows():
         return jnp.tanh(jnp.cumsum(x, 0) @ W)
 
     graph = graph_of(fun, X)
-    work = graph.restrict([(graph.jaxpr.outvars[0], (0,))], [6], owned=range(len(graph.eqns)))
+    work = restrict(graph, [(graph.jaxpr.outvars[0], (0,))], [6], owned=range(len(graph.eqns)))
     assert [eqn.primitive.name for eqn in work.partial_eqns()] == ["dot_general", "tanh"]
     values = ir.Values.entering(graph.jaxpr, [X])
     values.replay(work.whole_eqns())
-    assert_close(work.on_window(values, Window(jnp.int32(2), 3)), [fun(X)[2:5]])
-    assert_close(work.on_rows(values, Rows([jnp.array([5, 0])])), [fun(X)[np.array([5, 0])]])
+    assert_close(restricted.on_window(work, values, Window(jnp.int32(2), 3)), [fun(X)[2:5]])
+    assert_close(restricted.on_rows(work, values, Rows([jnp.array([5, 0])])), [fun(X)[np.array([5, 0])]])
 
 
 def test_a_restriction_knows_what_else_is_read():
@@ -120,5 +123,5 @@ def test_a_restriction_knows_what_else_is_read():
         return jnp.tanh(jnp.cos(shared)), shared
 
     graph = graph_of(fun, X)
-    work = graph.restrict([(graph.eqns[2].invars[0], (0,))], [6], readers=[2], may_repeat=lambda _, private: private)
+    work = restrict(graph, [(graph.eqns[2].invars[0], (0,))], [6], readers=[2], may_repeat=lambda _, private: private)
     assert work.partial_eqns() == [graph.eqns[1]] and work.taken == [(graph.jaxpr.outvars[1], (0,))]

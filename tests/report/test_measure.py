@@ -7,7 +7,8 @@ from helpers import X, assert_close, line_of, mesh, tower
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxpasses import explain, measuring, optimize
+from jaxpasses import explain, optimize
+from jaxpasses.measure import measuring
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ from helpers import assert_close, count, names, normal, refusal, rewritten, run_
 from jax import lax
 
 from jaxpasses import explain, ir, optimize, passes
-from jaxpasses.rewriting import Hazard, Pass, Rewrite, Rule
+from jaxpasses.rewriting import Hazard, Offer, Pass, Rule
 from jaxpasses.targets import Gain
 
 X = normal(0, 64, 64)
@@ -25,7 +25,7 @@ class Only(Pass):
 
 
 def sin_to_cos(min_gain=1, fun=jnp.cos, **details):
-    return Only(Rule.for_each({"sin"}, lambda eqn, _: Rewrite(fun, eqn.invars, "done", **details), min_gain=min_gain))
+    return Only(Rule.for_each({"sin"}, lambda eqn, _: Offer(fun, eqn.invars, "done", **details), min_gain=min_gain))
 
 
 @pytest.mark.parametrize(
@@ -65,8 +65,8 @@ def test_growth_is_allowed_in_proportion_to_the_time_saved():
 def test_of_overlapping_proposals_the_first_stands():
     def propose(site):
         sin, cos = site.graph.eqns
-        yield Rewrite(jnp.tanh, sin.invars, "both", at=cos, replaces=[0, 1])
-        yield Rewrite(jnp.exp, sin.invars, "one", at=sin)
+        yield Offer(jnp.tanh, sin.invars, "both", at=cos, replaces=[0, 1])
+        yield Offer(jnp.exp, sin.invars, "one", at=sin)
 
     _, after, remarks = run_pass(Only(Rule({"sin"}, propose)), lambda x: jnp.cos(jnp.sin(x)), X)
     assert names(after) == ["tanh"] and [remark.message for remark in remarks] == ["both"]
@@ -75,8 +75,8 @@ def test_of_overlapping_proposals_the_first_stands():
 def test_a_group_that_would_make_a_cycle_is_left_out_with_its_companions():
     def propose(site):
         sin, _, add, exp = site.graph.eqns
-        companion = Rewrite(jnp.log, exp.invars, at=exp)
-        yield Rewrite(jnp.tanh, sin.invars, "cycle", at=add, replaces=[0, 2], companions=[companion])
+        companion = Offer(jnp.log, exp.invars, at=exp)
+        yield Offer(jnp.tanh, sin.invars, "cycle", at=add, replaces=[0, 2], companions=[companion])
 
     assert not refusal(Only(Rule({"sin"}, propose)), lambda x: jnp.exp((y := jnp.sin(x)) + jnp.cos(y)), X)
 

@@ -103,7 +103,7 @@ def test_windows_with_the_batch_and_the_heads_sharded(platform):
     odd = decoders.TOKENS.copy()
     odd[3, 1, 0] = np.nan
     inputs = (decoders.TOKENS, cache, 0), (decoders.TOKENS, cache, 25), (odd, cache, 0)
-    with mock.patch.dict(targets.target._TARGETS, cpu=targets.for_platform(platform)):
+    with mock.patch.dict(targets.model.platforms._TARGETS, cpu=targets.for_platform(platform)):
         after = check(WINDOW, decode, specs, *inputs)
     assert bool(count(after, "cond")) == (platform == "cpu")
 

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 from helpers import assert_close, compilations, normal
 
-from jaxpasses import calls, explain, optimize
+from jaxpasses import explain, optimize
 from jaxpasses.shapes import frequent
-from jaxpasses.targets import sized
+from jaxpasses.staging import calls
+from jaxpasses.targets.prices import sized
 from jaxpasses.testing import assert_equivalent
 
 ROWS = {"x": "n, _"}

@@ -12,9 +12,9 @@ from helpers import assert_close
 from hypothesis import strategies as st
 
 from jaxpasses import explain, optimize, passes, targets
-from jaxpasses.dynamic import ERASE_SHAPES
 from jaxpasses.pipeline import Pipeline, name_of
-from jaxpasses.shapes.programs import Plan
+from jaxpasses.shapes.dynamic import ERASE_SHAPES
+from jaxpasses.shapes.programs import CallPlan
 
 REFUSABLE = ["get", "swap", "addupdate", "io_callback", "cond", "cos", "tanh", "scan"]
 
@@ -158,7 +158,7 @@ decoding = _cases(
 @contextlib.contextmanager
 def changes():
     """A set that gets the name of each pass that changes a program, and of shape erasure if a padded one runs."""
-    names, apply, run = set(), Pipeline._apply, Plan.run
+    names, apply, run = set(), Pipeline._apply, CallPlan.run
 
     def watched_apply(self, one, jaxpr, context):
         result = apply(self, one, jaxpr, context)
@@ -170,7 +170,7 @@ def changes():
         names.add(ERASE_SHAPES)
         return run(self, *args)
 
-    with mock.patch.object(Pipeline, "_apply", watched_apply), mock.patch.object(Plan, "run", watched_run):
+    with mock.patch.object(Pipeline, "_apply", watched_apply), mock.patch.object(CallPlan, "run", watched_run):
         yield names
 
 
@@ -191,7 +191,7 @@ def check(case):
     if case.payload == "key" and case.setting == "debug_key_reuse":  # The programs do reuse keys.
         case = dataclasses.replace(case, setting="default")
     target = targets.for_platform(case.platform if case.is_forced else "cpu")
-    costs = mock.patch.dict(targets.target._TARGETS, cpu=target)
+    costs = mock.patch.dict(targets.model.platforms._TARGETS, cpu=target)
     with _x64_in_all_threads(is_wide), costs, changes() as changed:
         calls = programs.inputs(case.payload, "float64" if case.payload in programs.WIDE_DTYPES else "float32")
         decorate = functools.partial(optimize, passes=case.passes, strict=case.strict, verify=True)

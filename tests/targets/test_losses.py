@@ -11,7 +11,9 @@ from jax import lax
 from jax.scipy import special
 
 from jaxpasses import explain, ir, optimize
-from jaxpasses.targets import finished_lanes, for_platform, releases
+from jaxpasses.targets import for_platform
+from jaxpasses.targets.model import releases
+from jaxpasses.targets.prices import finished_lanes
 
 
 def floats(*shape, dtype=jnp.float32):

@@ -9,6 +9,8 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from jaxpasses import ir
 
 Labels = tuple[int | None, ...]
+# Where each of some cut axes lies in a value. None if the value does not have it.
+Axes = tuple[int | None, ...]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,17 +18,17 @@ import numpy as np
 
 from jaxpasses import ir
 from jaxpasses.analysis.copies import Copies
+from jaxpasses.analysis.demand.regions import with_expansions
 from jaxpasses.analysis.marks import ATTENTION_WINDOW
-from jaxpasses.analysis.regions import with_expansions
 from jaxpasses.passes.attention.blocked import Blocked
 from jaxpasses.passes.attention.sight import Sight
 from jaxpasses.passes.attention.softmax import Softmax, match_softmax
-from jaxpasses.passes.attention.tiles import Stage, Tiling
-from jaxpasses.rewriting import Hazard, Pass, Proposal, Refusal, Rewrite, Rule, Site
+from jaxpasses.passes.attention.tiles import Sweep, Tiling
+from jaxpasses.rewriting import Hazard, Miss, Offer, Pass, Proposal, Rule, Site
 from jaxpasses.rewriting.wording import named
 from jaxpasses.targets import Target
-from jaxpasses.targets import blocks as prices
-from jaxpasses.targets.blocks import Blocks
+from jaxpasses.targets.prices import blocks as prices
+from jaxpasses.targets.prices.blocks import Blocks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,9 +70,9 @@ class BlockAttention(Pass):
             return None
         scores = " x ".join(map(str, tiling.sizes))
         if doubt := softmax.doubt:
-            return Refusal(f"computes all {scores} scores: {named(doubt.eqn)} {doubt.reason}", at=softmax.exp)
+            return Miss(f"computes all {scores} scores: {named(doubt.eqn)} {doubt.reason}", at=softmax.exp)
         if obstacle := tiling.obstacle:
-            return Refusal(f"computes all {scores} scores: {named(obstacle)} needs the masked ones", at=softmax.exp)
+            return Miss(f"computes all {scores} scores: {named(obstacle)} needs the masked ones", at=softmax.exp)
 
         # Under a gradient, the original would need a branch around all that lies between its two passes.
         may_lose = not is_fixed and not prices.is_faster_in_tiles(softmax.exp.outvars[0], site.target)
@@ -109,12 +109,12 @@ def _work_of(tiling: Tiling, *, keeps_original: bool) -> prices.TiledWork:
     )
 
 
-def _stages(tiling: Tiling, sight: Sight, blocks: Blocks, keeps_original: bool) -> Iterator[Rewrite]:
+def _stages(tiling: Tiling, sight: Sight, blocks: Blocks, keeps_original: bool) -> Iterator[Offer]:
     """Each takes the place of the nodes that it is the first to run."""
     graph, left = tiling.graph, set(tiling.nodes)
     original = [graph.eqns[node] for node in with_expansions(graph, sorted(left))] if keeps_original else []
 
-    def build(stage: Stage, values: ir.Values) -> list[Any]:
+    def build(stage: Sweep, values: ir.Values) -> list[Any]:
         with ir.located_at(tiling.softmax.exp):
             blocked, seen = Blocked(tiling, stage, blocks), sight.seen(values)
             return blocked.run_or(original, seen, values) if keeps_original else blocked.run(seen, values)
@@ -122,7 +122,7 @@ def _stages(tiling: Tiling, sight: Sight, blocks: Blocks, keeps_original: bool) 
     for stage in tiling.stages:
         nodes = sorted(left.intersection(node for node, _ in stage.steps))
         left.difference_update(nodes)
-        yield Rewrite.replaying(
+        yield Offer.replaying(
             functools.partial(build, stage),
             [*tiling.softmax.hiding.operands, *(var for var, _ in stage.taken), *ir.free_variables(original)],
             at=tiling.softmax.exp,

@@ -15,10 +15,11 @@ from jax import lax
 
 from jaxpasses import ir
 from jaxpasses.analysis.marks import ATTENTION_WINDOW
-from jaxpasses.analysis.parts import Window, list_flagged, only_flagged, reading_order, zeros_for_sums
+from jaxpasses.emit.parts import Window, list_flagged, only_flagged, reading_order, zeros_for_sums
+from jaxpasses.emit.resizing import resize
 from jaxpasses.passes.attention import exactness
-from jaxpasses.passes.attention.tiles import Axes, Stage, Tile, Tiling
-from jaxpasses.targets.blocks import Blocks, most_blocks_to_gain
+from jaxpasses.passes.attention.tiles import Axes, Sweep, Tile, Tiling
+from jaxpasses.targets.prices.blocks import Blocks, most_blocks_to_gain
 
 
 class _Place(NamedTuple):
@@ -38,7 +39,7 @@ class Blocked:
     """
 
     tiling: Tiling
-    stage: Stage
+    stage: Sweep
     blocks: Blocks
 
     @ATTENTION_WINDOW.scope()
@@ -142,7 +143,7 @@ class Blocked:
                     for x, axes in tiling.operands(node, labels)
                 ]
                 scales = {label: share for label, share in zip(labels, shares) if label is not None}
-                (tiles[tiling.result(node, labels)],) = graph.axes.resize(eqn, operands, scales)
+                (tiles[tiling.result(node, labels)],) = resize(graph.axes, eqn, operands, scales)
         return tiles
 
     def _count(self, iota: ir.Eqn, axes: Axes, place: _Place) -> Any:

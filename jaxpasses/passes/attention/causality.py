@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxpasses import ir
 from jaxpasses.analysis import families
-from jaxpasses.analysis.bounds import bounds
 from jaxpasses.analysis.graph import Graph
+from jaxpasses.analysis.masks.bounds import bounds
 from jaxpasses.passes.attention import exactness
 from jaxpasses.passes.attention.softmax import Attention, Obstacle, match_attention
 

@@ -11,10 +11,10 @@ from jaxpasses import ir
 from jaxpasses.analysis import effects, families
 from jaxpasses.analysis.freezing import find_freezes
 from jaxpasses.analysis.graph import Graph
+from jaxpasses.emit.counted import Counted
 from jaxpasses.passes.attention import indices
 from jaxpasses.passes.attention.windowed import Windowed
-from jaxpasses.rewriting.counted import Counted
-from jaxpasses.targets.loops import MOST_FLAGS
+from jaxpasses.targets.prices.loops import MOST_FLAGS
 
 # The masks are computed once more, to test them ahead of the trips.
 _CHEAP = families.FUSIBLE | families.REDUCTIONS | families.CUMULATIVE | families.WRITES | {"gather"}

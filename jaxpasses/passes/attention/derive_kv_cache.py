@@ -22,10 +22,10 @@ from jaxpasses.passes.attention.cached_loop import CachedLoop
 from jaxpasses.passes.attention.causality import Causality, Fact, Obstacle
 from jaxpasses.passes.attention.indices import Access
 from jaxpasses.passes.attention.stepping import Stepping
-from jaxpasses.rewriting import Hazard, Pass, Proposal, Refusal, Rewrite, Rule, Site
+from jaxpasses.rewriting import Hazard, Miss, Offer, Pass, Proposal, Rule, Site
 from jaxpasses.rewriting.wording import memory_note, named, plural
 from jaxpasses.targets import Target
-from jaxpasses.targets import positions as prices
+from jaxpasses.targets.prices import positions as prices
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,12 +87,12 @@ def _propose(eqn: ir.Eqn, site: Site) -> Proposal:
     found = _cached_loop(loop, facts, writes, reads, site)
     if isinstance(found, Obstacle):
         reason = f"each trip computes all {length} positions and reads one, but {named(found.eqn)} {found.reason}"
-        return Refusal(reason, at=found.eqn) if price(site.target).pays(site.rule.min_gain) else None
+        return Miss(reason, at=found.eqn) if price(site.target).pays(site.rule.min_gain) else None
     cached = found.plan.all_cached()
     remark = f"each trip computes one of {length} positions, from {plural(len(cached), 'new cache')}"
     hazards = Hazard.DROPS_NAN | Hazard.INDEXES | Hazard.BRANCHES
     remark += memory_note(sum(map(ir.nbytes, cached)), "the caches")
-    return Rewrite(found.build, eqn.invars, remark, price=price, hazards=hazards)
+    return Offer(found.build, eqn.invars, remark, price=price, hazards=hazards)
 
 
 def _given(loop: ir.Loop, writes: dict[ir.Carry, Access], reads: Sequence[Access], graph: Graph) -> dict[ir.Var, Fact]:

@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxpasses import ir
 from jaxpasses.analysis.marks import OWN_TEST
-from jaxpasses.passes.attention.masks import Hiding
+from jaxpasses.passes.attention.hiding import Hiding
 
 _LARGEST = float(np.finfo(np.float32).max)
 

@@ -11,8 +11,9 @@ import numpy as np
 from jaxpasses import ir
 from jaxpasses.analysis.copies import Copies
 from jaxpasses.analysis.graph import Graph
+from jaxpasses.emit.parts import one_copy
 from jaxpasses.passes.attention import exactness
-from jaxpasses.passes.attention.masks import Mask
+from jaxpasses.passes.attention.hiding import ScoreMask
 from jaxpasses.passes.attention.softmax import Softmax
 
 # For an estimate, a mask is read at this many places in each block.
@@ -37,7 +38,7 @@ class Sight:
     def seen(self, values: ir.Values) -> Any:
         hiding, seen = self.softmax.hiding, jnp.ones(self._counts, bool)
         for mask in hiding.masks:
-            seen &= self._by_block(mask.shows(self.copies.once(mask.operand, values)), mask)
+            seen &= self._by_block(mask.shows(one_copy(mask.operand, self.copies, values)), mask)
         return seen | ~exactness.stays_hidden(hiding, values) if hiding.addends else seen
 
     def estimate(self) -> tuple[np.ndarray, bool]:
@@ -54,7 +55,7 @@ class Sight:
             is_fixed &= bool(np.all(surely == possibly))
         return seen, is_fixed
 
-    def _by_block(self, shown: Any, mask: Mask) -> Any:
+    def _by_block(self, shown: Any, mask: ScoreMask) -> Any:
         """For arrays of NumPy or of JAX."""
         if self.queries not in mask.places:
             shown, places = shown[..., None], [*mask.places, self.queries]

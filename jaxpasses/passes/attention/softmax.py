@@ -10,11 +10,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from jaxpasses import ir
-from jaxpasses.analysis import effects, vanishing
+from jaxpasses.analysis import effects
 from jaxpasses.analysis.copies import Copies
 from jaxpasses.analysis.graph import Graph
+from jaxpasses.analysis.masks import vanishing
 from jaxpasses.analysis.views import Step
-from jaxpasses.passes.attention.masks import Hiding, find_hiding, hiding_case, is_flat
+from jaxpasses.passes.attention.hiding import Hiding, find_hiding, hiding_case, is_flat
 
 
 class Obstacle(NamedTuple):

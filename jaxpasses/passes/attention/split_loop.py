@@ -13,9 +13,9 @@ from jax import lax
 
 from jaxpasses import ir
 from jaxpasses.analysis.marks import FALLBACK, SPLIT_LOOP
+from jaxpasses.emit.counted import Counted, TripState
 from jaxpasses.passes.attention.decoding import Decoding
-from jaxpasses.rewriting.counted import Counted, State
-from jaxpasses.targets.attention import Split
+from jaxpasses.targets.prices.attention import Split
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +56,7 @@ class SplitLoop:
         """XLA knows how many trips a block has, so only the test between two blocks waits for the host."""
         length, block, ahead = counted.loop.length, self.split.block, self.split.ahead
 
-        def goes_on(size: int, state: tuple[Any, State]) -> Any:
+        def goes_on(size: int, state: tuple[Any, TripState]) -> Any:
             is_exact, now = state
 
             def needed(trips: Any) -> Any:
@@ -65,7 +65,7 @@ class SplitLoop:
             fits = jax.vmap(needed)(lax.iota(jnp.int32, ahead)).max() <= size
             return is_exact & fits & (now.trips + ahead <= length)
 
-        def trip(size: int, _: Any, state: tuple[Any, State]) -> tuple[Any, State]:
+        def trip(size: int, _: Any, state: tuple[Any, TripState]) -> tuple[Any, TripState]:
             is_exact, results = self._attempt(size, counted.inputs_of_trip(values, state[1]))
             return is_exact, counted.after(state[1], results)._replace(trips=state[1].trips + is_exact)
 

@@ -14,8 +14,9 @@ from jax import lax
 from jaxpasses import ir
 from jaxpasses.analysis.axes import Labels
 from jaxpasses.analysis.marks import ALL_LANES
-from jaxpasses.analysis.parts import Window
 from jaxpasses.analysis.views import Step
+from jaxpasses.emit.parts import Window
+from jaxpasses.emit.resizing import resize
 from jaxpasses.passes.attention import exactness
 from jaxpasses.passes.attention.causality import Causality
 from jaxpasses.passes.attention.softmax import Obstacle
@@ -216,7 +217,7 @@ class Trip:
         for atom, labels in zip(eqn.invars, signature.operands):
             operand = self.row(atom, labels.index(label)) if label in labels else self.values.read(atom)
             operands.append(self._without_later_keys(operand, atom, labels, eqn))
-        results = plan.graph.axes.resize(eqn, operands, {label: Fraction(1, plan.facts.length)})
+        results = resize(plan.graph.axes, eqn, operands, {label: Fraction(1, plan.facts.length)})
         for result, row, labels in zip(eqn.outvars, results, signature.results):
             if label in labels:
                 self.give(result, labels.index(label), row)

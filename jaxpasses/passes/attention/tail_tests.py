@@ -11,10 +11,11 @@ import jax.numpy as jnp
 
 from jaxpasses import ir
 from jaxpasses.analysis.copies import Copies
+from jaxpasses.emit.parts import one_copy
 from jaxpasses.passes.attention import exactness
 from jaxpasses.passes.attention.batch_rows import Batch
+from jaxpasses.passes.attention.hiding import ScoreMask
 from jaxpasses.passes.attention.lengths import Run, Runs
-from jaxpasses.passes.attention.masks import Mask
 from jaxpasses.passes.attention.tails import Claim, Hides, ReadsHead, Tails, Vanishes
 
 
@@ -61,7 +62,7 @@ class TailTests:
         for claim in (claim for claim in claims if isinstance(claim, Hides)):
             for mask in self.tails.softmaxes[claim.node].hiding.masks:
                 runs, rows = self._placed(claim, mask)
-                sees = mask.shows(self.copies.once(mask.operand, values)).any(mask.axis, keepdims=True)
+                sees = mask.shows(one_copy(mask.operand, self.copies, values)).any(mask.axis, keepdims=True)
                 rows_kept = [axis for axis in rows if sees.shape[axis] == self.batch.size]
                 queries = [axis for axis in runs if sees.shape[axis] == length][:1]
                 apart = jnp.moveaxis(sees, rows_kept + queries, range(len(rows_kept + queries)))
@@ -81,7 +82,7 @@ class TailTests:
         graph = self.tails.graph
         eqn = graph.eqns[claim.node]
         if isinstance(claim, Vanishes):
-            value = self.copies.once(eqn.invars[claim.position], values)
+            value = one_copy(eqn.invars[claim.position], self.copies, values)
             inside = _corner(self._flags(claim.node, claim.position, tail), claim.corner)
             return ~(inside & (value != jnp.asarray(claim.value, value.dtype))[None]).any()
         if isinstance(claim, Hides):
@@ -96,12 +97,12 @@ class TailTests:
         marks = ir.varying_like(jnp.broadcast_to(marks, ir.shape(var)).astype(ir.dtype(var)), [var])
         return (ir.bind(eqn, [marks, *values.read_all(indices)])[0] == 0).all()
 
-    def _hides(self, claim: Hides, mask: Mask, values: ir.Values, tail: Tail) -> Any:
+    def _hides(self, claim: Hides, mask: ScoreMask, values: ir.Values, tail: Tail) -> Any:
         runs, rows = self._placed(claim, mask)
         flags = {axis: tail.along(ir.shape(mask.operand), axis, run, rows) for axis, run in runs.items()}
-        return ~(_corner(flags, {mask.axis}) & mask.shows(self.copies.once(mask.operand, values))[None]).any()
+        return ~(_corner(flags, {mask.axis}) & mask.shows(one_copy(mask.operand, self.copies, values))[None]).any()
 
-    def _placed(self, claim: Hides, mask: Mask) -> tuple[Runs, Runs]:
+    def _placed(self, claim: Hides, mask: ScoreMask) -> tuple[Runs, Runs]:
         """Where the positions and the batch lie in a mask."""
         sizes = ir.shape(mask.operand)
         positions, rows = (

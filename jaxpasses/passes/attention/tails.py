@@ -17,7 +17,8 @@ import jax.numpy as jnp
 from jaxpasses import ir
 from jaxpasses.analysis import families
 from jaxpasses.analysis.graph import Graph
-from jaxpasses.analysis.vanishing import PRODUCTS, vanishing_results
+from jaxpasses.analysis.masks.vanishing import PRODUCTS, vanishing_results
+from jaxpasses.analysis.masks.zeros import zeros_of
 from jaxpasses.analysis.views import Step
 from jaxpasses.passes.attention import lengths
 from jaxpasses.passes.attention.lengths import Runs
@@ -224,7 +225,9 @@ class Tails:
         # Only what looks like a mask is worth a test.
         maker = graph.producer(atom)
         is_placed = maker and maker.primitive.name in _PLACING and any(graph.constant(x) == 0 for x in maker.invars[:2])
-        is_mask = self._is_early(atom) and any(zero.masking for zero in graph.zeros.of_operands(eqn, graph)[position])
+        is_mask = self._is_early(atom) and any(
+            zero.masking for zero in zeros_of(graph).of_operands(eqn, graph)[position]
+        )
         return Claims([Vanishes(node, position, corner)]) if is_placed or is_mask else None
 
     def _is_early(self, atom: ir.Atom) -> bool:

@@ -10,9 +10,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxpasses import ir
-from jaxpasses.analysis import families, vanishing
+from jaxpasses.analysis import families
 from jaxpasses.analysis.graph import Graph
-from jaxpasses.passes.attention.masks import is_flat
+from jaxpasses.analysis.masks import vanishing
+from jaxpasses.passes.attention.hiding import is_flat
 from jaxpasses.passes.attention.softmax import Softmax
 
 # The axis of the queries and that of the keys, in a value or among an equation's labels. Either may be missing.
@@ -23,7 +24,7 @@ _SUMS = frozenset({"dot_general", "reduce_sum"})
 
 
 @dataclasses.dataclass(frozen=True)
-class Stage:
+class Sweep:
     """One pass over the blocks. A backward pass computes its scores again, as flash attention does.
 
     Attributes:
@@ -179,7 +180,7 @@ class Tiling:
         return self._walk(list(self.labels))
 
     @functools.cached_property
-    def stages(self) -> list[Stage]:
+    def stages(self) -> list[Sweep]:
         order, nodes = self.graph.order, self.nodes
         whole = {
             order.node_of[var] for var in (*order.escaping(nodes), *self._taken) if order.node_of.get(var) in nodes
@@ -192,7 +193,7 @@ class Tiling:
         for _, last in sorted(by_level.items()):
             # Each stage tests the row maximum, to know that its keys were enough.
             steps, taken = self._walk([*last, order.node(self.softmax.exp)])
-            stages.append(Stage(steps, taken, [self.result(node, self.labels[node]) for node in last]))
+            stages.append(Sweep(steps, taken, [self.result(node, self.labels[node]) for node in last]))
         return stages
 
     def _walk(self, nodes: Sequence[int]) -> tuple[list[tuple[int, Axes]], list[Tile]]:

@@ -23,10 +23,10 @@ from jaxpasses.passes.attention.softmax import Softmax, match_softmax
 from jaxpasses.passes.attention.tail_tests import TailTests
 from jaxpasses.passes.attention.tails import Claim, Divides, Hides, ReadsHead, Tails
 from jaxpasses.passes.attention.trimmed import Trimmed
-from jaxpasses.rewriting import Hazard, Pass, Proposal, Refusal, Rewrite, Rule, Site
+from jaxpasses.rewriting import Hazard, Miss, Offer, Pass, Proposal, Rule, Site
 from jaxpasses.rewriting.wording import memory_note, named
 from jaxpasses.targets import Target
-from jaxpasses.targets import positions as prices
+from jaxpasses.targets.prices import positions as prices
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +72,7 @@ class TrimPadding(Pass):
             eqn, reason = tails.obstacle
             reason = f"the mask may hide the last of {length} positions, but {named(eqn)} {reason}"
             is_notable = site.share_of_program(site.timing.total(cut)) >= prices.LEAST_SHARE_TO_TRIM
-            return Refusal(reason, at=eqn) if has_padding and is_notable else None
+            return Miss(reason, at=eqn) if has_padding and is_notable else None
 
         eqns = [graph.eqns[node] for node in tails.nodes]
         saving, size = site.timing.total(cut), sum(map(ir.code_size, eqns))
@@ -92,17 +92,17 @@ class TrimPadding(Pass):
         if not lengths or graph.constants.issuperset(varying) or not site.fixed.isdisjoint(tails.cuts):
             return None
         if effect := next((eqn for node, eqn in zip(tails.nodes, eqns) if not graph.order.pure[node]), None):
-            return Refusal(
+            return Miss(
                 f"the last of {length} positions may be padding, but {named(effect)} stands in the model's midst",
                 at=effect,
             )
 
         if loop := next(filter(effects.may_hang, eqns), None):
             reason = f"the last of {length} positions may be padding, but {named(loop)} might not end without them"
-            return Refusal(reason, at=loop)
+            return Miss(reason, at=loop)
         trimmed = Trimmed(tails, tests, lengths)
         memory = memory_note(sum(map(ir.nbytes, trimmed.outputs)), "the branch's results")
-        return Rewrite.replaying(
+        return Offer.replaying(
             trimmed.build,
             trimmed.inputs(),
             f"runs only {', '.join(map(str, lengths))} of {length} positions when the rest are padding{memory}",

@@ -13,13 +13,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxpasses import ir
+from jaxpasses.analysis.demand.regions import with_expansions
 from jaxpasses.analysis.marks import ATTENTION_WINDOW, SHORTER_LENGTH
-from jaxpasses.analysis.regions import with_expansions
+from jaxpasses.emit.masked_writes import all_finite
+from jaxpasses.emit.resizing import resize
 from jaxpasses.passes.attention import exactness
 from jaxpasses.passes.attention.lengths import Runs
 from jaxpasses.passes.attention.tail_tests import Tail, TailTests
 from jaxpasses.passes.attention.tails import Claim, Divides, Hides, Tails
-from jaxpasses.rewriting.masking import all_finite
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,7 +141,7 @@ class Trimmed:
             names[a]: Fraction(run.length - dropped, run.length) for own, names in pairs for a, run in own.items()
         }
         scales.pop(None, None)
-        return graph.axes.resize(eqn, operands, scales)
+        return resize(graph.axes, eqn, operands, scales)
 
 
 def _shortened(value: Any, runs: Runs, by: int) -> Any:

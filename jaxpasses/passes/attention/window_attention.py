@@ -17,18 +17,19 @@ from collections.abc import Container, Sequence
 
 from jaxpasses import ir
 from jaxpasses.analysis import effects, families
+from jaxpasses.analysis.demand.restriction import Restriction, restrict
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.marks import ATTENTION_WINDOW, SHORTER_LENGTH, SPLIT_LOOP
-from jaxpasses.analysis.restriction import Restriction
 from jaxpasses.context import Context
 from jaxpasses.passes.attention.decoding import Decoding
 from jaxpasses.passes.attention.softmax import Attention, match_attention
 from jaxpasses.passes.attention.split_loop import SplitLoop
 from jaxpasses.passes.attention.windowed import Windowed
-from jaxpasses.rewriting import Hazard, Note, Pass, Proposal, Refusal, Rewrite, Rule, Site
+from jaxpasses.rewriting import Hazard, Miss, Note, Offer, Pass, Proposal, Rule, Site
 from jaxpasses.rewriting.wording import memory_note, named
-from jaxpasses.targets import Target, hoisting
-from jaxpasses.targets import attention as prices
+from jaxpasses.targets import Target
+from jaxpasses.targets.model import hoisting
+from jaxpasses.targets.prices import attention as prices
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,9 +83,9 @@ class WindowAttention(Pass):
             return None
         if obstacle := attention.obstacle:
             reason = f"reads all {attention.length} positions: {named(obstacle.eqn)} {obstacle.reason}"
-            return Refusal(reason) if site.pays(price(site.target)) else None
+            return Miss(reason) if site.pays(price(site.target)) else None
 
-        return Rewrite.replaying(
+        return Offer.replaying(
             functools.partial(windowed.switch, windows),
             windowed.inputs(),
             _describe(attention, operands, windows),
@@ -122,7 +123,7 @@ class WindowAttention(Pass):
         lengths = ", ".join(map(str, split.windows))
         # A while loop may run so long that nothing else counts.
         share = site.share_of_program(saving) if loop.is_scan else saving / site.timing.seconds(eqn)
-        return Rewrite.replaying(
+        return Offer.replaying(
             SplitLoop(decoding, split).build,
             decoding.counted.inputs if decoding.counted else eqn.invars,
             f"reads only {lengths} of {length} positions while the mask allows, in a loop for each, with no branch"
@@ -151,7 +152,7 @@ def _restrict_operands(attention: Attention, graph: Graph, fixed: Container[int]
             return True
         return is_private and node not in fixed and (name in families.ELEMENTWISE or name == "dot_general")
 
-    return graph.restrict(wanted, [attention.length], readers=inside, may_repeat=may_repeat)
+    return restrict(graph, wanted, [attention.length], readers=inside, may_repeat=may_repeat)
 
 
 def _masks_vary(attention: Attention, graph: Graph) -> bool:

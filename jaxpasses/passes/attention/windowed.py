@@ -13,13 +13,15 @@ import numpy as np
 from jax import lax
 
 from jaxpasses import ir
+from jaxpasses.analysis.demand.restriction import Restriction
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.marks import ATTENTION_WINDOW
-from jaxpasses.analysis.parts import Window
-from jaxpasses.analysis.restriction import Restriction
 from jaxpasses.analysis.views import Step, View
+from jaxpasses.emit import restricted
+from jaxpasses.emit.parts import Window
+from jaxpasses.emit.resizing import resize
 from jaxpasses.passes.attention import exactness
-from jaxpasses.passes.attention.masks import Mask
+from jaxpasses.passes.attention.hiding import ScoreMask
 from jaxpasses.passes.attention.softmax import Attention
 
 
@@ -39,7 +41,7 @@ class Windowed:
         return self._graph.order.escaping(self.attention.nodes)
 
     @functools.cached_property
-    def _masks(self) -> list[tuple[Mask, View]]:
+    def _masks(self) -> list[tuple[ScoreMask, View]]:
         return [(mask, self._graph.view(mask.operand, Step.SPREAD)) for mask in self.attention.hiding.masks]
 
     @property
@@ -112,7 +114,7 @@ class Windowed:
     def _attend(self, outer: ir.Values, window: Window) -> ir.Values:
         """Run the attention on a window, and pad its weights back to all positions."""
         attention, values = self.attention, outer.fork()
-        parts = dict(zip(self.operands.wanted, self.operands.on_window(outer, window)))
+        parts = dict(zip(self.operands.wanted, restricted.on_window(self.operands, outer, window)))
 
         def on_window(atom: ir.Atom, axis: int) -> Any:
             if isinstance(atom, ir.Var) and (atom, (axis,)) in parts:
@@ -129,7 +131,7 @@ class Windowed:
                 on_window(atom, labels.index(label)) if label in labels else values.read(atom)
                 for atom, labels in zip(eqn.invars, self._graph.axes[eqn].operands)
             ]
-            return self._graph.axes.resize(eqn, operands, {label: Fraction(window.size, attention.length)})
+            return resize(self._graph.axes, eqn, operands, {label: Fraction(window.size, attention.length)})
 
         values.replay([self._graph.eqns[node] for node in attention.nodes], rule)
         for var in self.outputs:

@@ -15,11 +15,14 @@ from collections.abc import Iterator, Sequence
 
 from jaxpasses import ir
 from jaxpasses.analysis.choices import choices_by_predicate
+from jaxpasses.analysis.demand.regions import BranchPlan, Region, plan_regions
 from jaxpasses.analysis.marks import ATTENTION_WINDOW, SPLIT_LOOP
-from jaxpasses.analysis.regions import Plan, Region, plan_regions
-from jaxpasses.rewriting import Pass, Refusal, Rewrite, Rule, Site, branching
+from jaxpasses.passes.branches.regions import into_branches
+from jaxpasses.rewriting import Miss, Offer, Pass, Rule, Site
 from jaxpasses.rewriting.wording import named, plural
-from jaxpasses.targets import Target, branches, compiling
+from jaxpasses.targets import Target
+from jaxpasses.targets.model import compiling
+from jaxpasses.targets.prices import branches
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,10 +43,10 @@ class FunctionalizeConds(Pass):
         return [Rule({"select_n", "mul"}, _propose, self.min_gain, nests=True, avoids=[ATTENTION_WINDOW, SPLIT_LOOP])]
 
 
-def _propose(site: Site) -> Iterator[Rewrite | Refusal]:
+def _propose(site: Site) -> Iterator[Offer | Miss]:
     plan_for = functools.partial(plan_regions, site.graph, fixed=site.fixed, max_copies=compiling.MOST_COPIES)
 
-    def pays(plan: Plan) -> bool:
+    def pays(plan: BranchPlan) -> bool:
         return site.pays(branches.one_branch(plan, site.target))
 
     hopeless: set[int] = set()
@@ -66,18 +69,18 @@ def _propose(site: Site) -> Iterator[Rewrite | Refusal]:
                     hopeless.update(whole.skippable)
 
 
-def _branch(plan: Plan, site: Site) -> Rewrite:
-    return branching.into_branches(plan, site.target, _describe(plan, site), plan.choices[0].eqn)
+def _branch(plan: BranchPlan, site: Site) -> Offer:
+    return into_branches(plan, site.target, _describe(plan, site), plan.choices[0].eqn)
 
 
-def _held_back(plan: Plan, site: Site) -> Refusal | None:
+def _held_back(plan: BranchPlan, site: Site) -> Miss | None:
     """Says so if a branch would pay, but for work that has to run anyway."""
     for region in plan.regions:
         for node in region.held_back:
             gain = branches.if_released(node, plan, site.target)
             if site.pays(gain) and gain.is_notable:
                 reason = f"the arm runs anyway: {_why_held(node, region)}"
-                return Refusal(reason, at=plan.choices[0].eqn, holds_up=[region.graph.eqns[node]])
+                return Miss(reason, at=plan.choices[0].eqn, holds_up=[region.graph.eqns[node]])
     return None
 
 
@@ -91,7 +94,7 @@ def _why_held(node: int, region: Region) -> str:
     return f"{named(graph.eqns[outside[0]])} also uses its value"
 
 
-def _describe(plan: Plan, site: Site) -> str:
+def _describe(plan: BranchPlan, site: Site) -> str:
     savings = branches.savings(plan, site.target)
     best = savings.index(max(savings))
     if len(savings) == 2:

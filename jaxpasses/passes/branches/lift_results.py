@@ -16,11 +16,11 @@ from jax import lax
 from jaxpasses import ir
 from jaxpasses.analysis import families
 from jaxpasses.analysis.predicates import Terms, rules
-from jaxpasses.rewriting import Rewrite, Site
+from jaxpasses.rewriting import Offer, Site
 from jaxpasses.rewriting.wording import plural
 
 
-def lift_common_results(cond: ir.Eqn, site: Site) -> Rewrite | None:
+def lift_common_results(cond: ir.Eqn, site: Site) -> Offer | None:
     graph, bodies = site.graph, ir.bodies(cond)
     if not ir.is_branch(cond) or not graph.range(cond.invars[0]).within(0, len(bodies) - 1):
         return None
@@ -42,7 +42,7 @@ def lift_common_results(cond: ir.Eqn, site: Site) -> Rewrite | None:
     nodes = order.ancestors(order.producers(first.outvars[i] for i in common))
     lifted = [first.eqns[node] for node in sorted(nodes)]
     remark = f"lifted out {plural(len(common), 'result')} that every branch computes alike"
-    return Rewrite(functools.partial(_without, common, lifted, bodies, terms), cond.invars, remark)
+    return Offer(functools.partial(_without, common, lifted, bodies, terms), cond.invars, remark)
 
 
 def _may_be_alike(bodies: Sequence[ir.Body]) -> bool:

@@ -16,13 +16,15 @@ from collections.abc import Iterator, Sequence
 
 from jaxpasses import ir
 from jaxpasses.analysis.choices import Choice, choices_by_predicate
+from jaxpasses.analysis.demand.regions import BranchPlan, Region, plan_regions
 from jaxpasses.analysis.marks import ATTENTION_WINDOW
-from jaxpasses.analysis.regions import Plan, Region, plan_regions
 from jaxpasses.passes.branches.lift_results import lift_common_results
+from jaxpasses.passes.branches.regions import into_branches
 from jaxpasses.passes.branches.unswitch import unswitch
-from jaxpasses.rewriting import Hazard, Pass, Refusal, Rewrite, Rule, Site, branching
+from jaxpasses.rewriting import Hazard, Miss, Offer, Pass, Rule, Site
 from jaxpasses.rewriting.wording import named, plural
-from jaxpasses.targets import Target, branches
+from jaxpasses.targets import Target
+from jaxpasses.targets.prices import branches
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +47,7 @@ class MergeConds(Pass):
             Rule.for_each({"cond"}, lift_common_results),
         ]
 
-    def _merge(self, site: Site) -> Iterator[Rewrite | Refusal]:
+    def _merge(self, site: Site) -> Iterator[Offer | Miss]:
         plan_for = functools.partial(plan_regions, site.graph, fixed=site.fixed, max_copies=self.max_copies)
         for group in choices_by_predicate(site.graph, site.keeps_nans):
             choices = [choice for choice in group if choice.node not in site.fixed]
@@ -58,7 +60,7 @@ class MergeConds(Pass):
                 plans = plan_for(members)
                 for cond in _conds(choices):
                     if cond not in members:
-                        yield Refusal("not merged, since XLA would then copy a buffer of this cond", at=cond.eqn)
+                        yield Miss("not merged, since XLA would then copy a buffer of this cond", at=cond.eqn)
             regions = [region for plan in plans for region in plan.regions if _conds(region.choices)]
             if len(regions) > 1 and (refusal := _why_apart(regions[1], regions[0], site.target)):
                 yield refusal
@@ -79,13 +81,13 @@ def _is_settled(choices: Sequence[Choice], site: Site) -> bool:
     return all(var in needs for needs in choices[0].needs for var in computed)
 
 
-def _merged(plan: Plan, site: Site) -> Rewrite:
-    rewrite = branching.into_branches(plan, site.target, _describe(plan, site), _conds(plan.choices)[0].eqn)
+def _merged(plan: BranchPlan, site: Site) -> Offer:
+    rewrite = into_branches(plan, site.target, _describe(plan, site), _conds(plan.choices)[0].eqn)
     sinks_a_cond = any(ir.is_branch(site.graph.eqns[node]) for node in plan.skippable)
     return rewrite if sinks_a_cond else dataclasses.replace(rewrite, hazards=rewrite.hazards & ~Hazard.NESTS)
 
 
-def _why_apart(earlier: Region, later: Region, target: Target) -> Refusal | None:
+def _why_apart(earlier: Region, later: Region, target: Target) -> Miss | None:
     graph, cond = later.graph, _conds(later.choices)[0].eqn
     between = graph.order.between(choice.node for choice in (*earlier.choices, *later.choices))
     obstacles = sorted(between.difference(earlier.nodes, later.nodes))
@@ -96,10 +98,10 @@ def _why_apart(earlier: Region, later: Region, target: Target) -> Refusal | None
     else:
         longest = max((graph.eqns[node] for node in obstacles), key=target.timing(graph.jaxpr).seconds)
         reason = f"{named(longest)} lies between them, in too much work to repeat"
-    return Refusal(f"not merged with an earlier cond: {reason}", at=cond)
+    return Miss(f"not merged with an earlier cond: {reason}", at=cond)
 
 
-def _describe(plan: Plan, site: Site) -> str:
+def _describe(plan: BranchPlan, site: Site) -> str:
     parts = []
     if len(plan.choices) > len(plan.regions):
         conds = len(_conds(plan.choices))

@@ -16,8 +16,9 @@ from jaxpasses import ir
 from jaxpasses.analysis import effects, families
 from jaxpasses.analysis.choices import Choice, choices_by_predicate
 from jaxpasses.analysis.graph import Graph
-from jaxpasses.rewriting import Hazard, Note, Proposal, Refusal, Rewrite, Site, branching
-from jaxpasses.targets import branches
+from jaxpasses.emit import branching
+from jaxpasses.rewriting import Hazard, Miss, Note, Offer, Proposal, Site
+from jaxpasses.targets.prices import branches
 
 # The loop may run no iteration at all, so its predicate must be safe to compute regardless.
 _SAFE = families.FUSIBLE | families.REDUCTIONS
@@ -44,10 +45,10 @@ def unswitch(loop: ir.Eqn, site: Site, *, max_copies: int) -> Proposal:
     copies = rest * (len(conds[0].arms) - 1)
     if len(groups) > branches.MOST_UNSWITCHED_PREDICATES or copies > max_copies:
         reason = "the loop does not change this predicate, but is too large to repeat per branch"
-        return Refusal(reason, at=conds[0].eqn)
+        return Miss(reason, at=conds[0].eqn)
     note = Note(conds[0].eqn, "moved this cond out of its loop, which does not change the predicate")
     build = functools.partial(_build, body, conds, predicate)
-    return Rewrite.replaying(build, loop.invars, notes=[note], hazards=Hazard.BRANCHES)
+    return Offer.replaying(build, loop.invars, notes=[note], hazards=Hazard.BRANCHES)
 
 
 def _conds_on_invariant_predicates(graph: Graph, body: ir.Body) -> list[list[Choice]]:

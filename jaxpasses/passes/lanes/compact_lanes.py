@@ -15,16 +15,18 @@ from collections.abc import Iterator, Sequence
 
 from jaxpasses import ir
 from jaxpasses.analysis import axes
+from jaxpasses.analysis.demand.regions import Region, independent_regions
+from jaxpasses.analysis.demand.restriction import Restriction, restrict
 from jaxpasses.analysis.marks import ATTENTION_WINDOW, FLAGGED_LANES, FLAGGED_ROWS, SPLIT_LOOP
-from jaxpasses.analysis.regions import Region, independent_regions
-from jaxpasses.analysis.restriction import Restriction
 from jaxpasses.analysis.views import View
 from jaxpasses.passes.lanes.compaction import Arm, Compaction
 from jaxpasses.passes.lanes.flags import choices_by_flags
-from jaxpasses.rewriting import Hazard, Note, Pass, Rewrite, Rule, Site
+from jaxpasses.rewriting import Hazard, Note, Offer, Pass, Rule, Site
 from jaxpasses.rewriting.wording import memory_note, named, plural
-from jaxpasses.targets import Gain, Target, in_place, lanes
-from jaxpasses.targets.lanes import ChunkCosts, Tier
+from jaxpasses.targets import Gain, Target
+from jaxpasses.targets.model import in_place
+from jaxpasses.targets.prices import lanes
+from jaxpasses.targets.prices.lanes import ChunkCosts, Chunking
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +56,7 @@ class CompactLanes(Pass):
         avoids = [ATTENTION_WINDOW, FLAGGED_LANES, FLAGGED_ROWS, SPLIT_LOOP]
         return [Rule({"select_n", "mul"}, self._propose, self.min_gain, avoids=avoids)]
 
-    def _propose(self, site: Site) -> Iterator[Rewrite]:
+    def _propose(self, site: Site) -> Iterator[Offer]:
         graph = site.graph
         if graph.scope.branch_depth >= lanes.DEEPEST or not self._is_fair_share(site.timing.of_body, site):
             return
@@ -98,32 +100,34 @@ class CompactLanes(Pass):
 
         wanted = [(atom, view.axes) for choice, view in zip(region.choices, flags) for atom in choice.needs[case]]
         varying = ir.varying_axes(region.choices[0].selector)
-        work = graph.restrict(wanted, shape, owned=set(nodes), may_take=lambda atom: ir.varying_axes(atom) >= varying)
+        work = restrict(graph, wanted, shape, owned=set(nodes), may_take=lambda atom: ir.varying_axes(atom) >= varying)
         results = [(choice.eqn.outvars[0], view.axes) for choice, view in zip(region.choices, flags)]
-        tiers = self._tiers(ChunkCosts.estimate(work, results, site.target), region.case_count) if work.partial else []
+        chunkings = (
+            self._chunkings(ChunkCosts.estimate(work, results, site.target), region.case_count) if work.partial else []
+        )
         # A mask with a flag for each element is seldom all false, so skipping alone is not worth a branch there.
         is_mask = len(shape) > 1 and all(ir.size(result) == math.prod(shape) for result, _ in results)
-        return Arm(case, time, work, tiers) if tiers or not is_mask else None
+        return Arm(case, time, work, chunkings) if chunkings or not is_mask else None
 
-    def _tiers(self, costs: ChunkCosts, cases: int) -> list[Tier]:
+    def _chunkings(self, costs: ChunkCosts, cases: int) -> list[Chunking]:
         if self.chunk is None and self.max_share is None:
-            return costs.tiers(cases)
+            return costs.chunkings(cases)
         chunk = min(self.chunk or costs.best_chunk(), costs.lanes)
         most = costs.most_lanes(chunk) if self.max_share is None else int(min(self.max_share, 1) * costs.lanes)
-        return [Tier(chunk, most)] if most else []
+        return [Chunking(chunk, most)] if most else []
 
 
 def _price(region: Region, arms: Sequence[Arm], flags: Sequence[View], target: Target) -> Gain:
     return lanes.compaction(region, [arm.case for arm in arms], flags, target)
 
 
-def _rewrite(compaction: Compaction, site: Site) -> Rewrite:
+def _rewrite(compaction: Compaction, site: Site) -> Offer:
     region, arms = compaction.region, compaction.arms
     hazards = Hazard.INDEXES | Hazard.BRANCHES | Hazard.NO_DERIVATIVE
     if erasing := [choice.eqn for choice in region.choices if choice.drops_nan]:
         hazards |= Hazard.DROPS_NAN
 
-    return Rewrite.replaying(
+    return Offer.replaying(
         compaction.build,
         compaction.inputs(),
         at=region.choices[0].eqn,
@@ -141,11 +145,11 @@ def _describe(arm: Arm, compaction: Compaction, site: Site) -> Iterator[Note]:
     eqn, count = compaction.region.choices[0].eqn, compaction.lanes
     partial, whole = site.timing.total(arm.work.partial_eqns()), site.timing.total(arm.work.whole_eqns())
     slowest = max((site.graph.eqns[node] for node in compaction.region.arm(arm.case)), key=site.timing.seconds)
-    if arm.tiers:
-        chunks = " or ".join(str(tier.chunk) for tier in arm.tiers)
+    if arm.chunkings:
+        chunks = " or ".join(str(chunking.chunk) for chunking in arm.chunkings)
         outcome = (
             f"the arm with {named(slowest)}, {site.in_words(partial)}, runs only on the lanes that take it,"
-            f" {chunks} at a time, when at most {arm.tiers[-1].most} do"
+            f" {chunks} at a time, when at most {arm.chunkings[-1].most} do"
         )
     else:
         outcome = f"skips the arm with {named(slowest)}, {site.in_words(partial + whole)}, when no lane takes it"
@@ -158,7 +162,7 @@ def _describe(arm: Arm, compaction: Compaction, site: Site) -> Iterator[Note]:
         verb = "mixes" if axes.has_rule(mixer) or ir.bodies(mixer) else "may mix"
         reason = f"{mixer.primitive.name} {verb} lanes here, so the arm runs on all {count} up to it"
         yield Note(mixer, reason, applied=False, holds_up=list(arm.work.whole_eqns()))
-    elif not arm.tiers:
+    elif not arm.chunkings:
         reason = f"gathering a lane costs as much as computing it, so the arm runs on all {count}"
         yield Note(eqn, reason, applied=False, holds_up=[slowest])
 

@@ -13,13 +13,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxpasses import ir
-from jaxpasses.analysis import parts
+from jaxpasses.analysis.demand.regions import Region, with_expansions
+from jaxpasses.analysis.demand.restriction import Restriction
 from jaxpasses.analysis.marks import ALL_LANES, FLAGGED_LANES
-from jaxpasses.analysis.regions import Region, with_expansions
-from jaxpasses.analysis.restriction import Restriction
 from jaxpasses.analysis.views import View
-from jaxpasses.rewriting.branching import case_number, written_anew
-from jaxpasses.targets.lanes import Tier, is_worth_repeating
+from jaxpasses.emit import parts, restricted
+from jaxpasses.emit.branching import case_number, written_anew
+from jaxpasses.targets.prices.lanes import Chunking, is_worth_repeating
 
 # Gives the selects' results as they stand before an arm has overwritten its lanes.
 _SoFar = Callable[[], list[Any]]
@@ -27,16 +27,16 @@ _SoFar = Callable[[], list[Any]]
 
 @dataclasses.dataclass(frozen=True)
 class Arm:
-    """One case of a region's selects, with its tiers from the smallest chunk up."""
+    """One case of a region's selects, with its chunkings from the smallest chunk up."""
 
     case: int
     time: float
     work: Restriction
-    tiers: Sequence[Tier]
+    chunkings: Sequence[Chunking]
 
     @property
     def growth(self) -> int:
-        return len(self.tiers) * sum(map(ir.code_size, self.work.partial_eqns()))
+        return len(self.chunkings) * sum(map(ir.code_size, self.work.partial_eqns()))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,15 +115,17 @@ class Compaction:
 
     def _overwrite(self, arm: Arm, flags: jax.Array, values: ir.Values, so_far: _SoFar) -> list[Any]:
         count = flags.sum(dtype=jnp.int32)
-        limits = [0, *(tier.most for tier in arm.tiers)]
-        paths = [so_far]
-        paths += [functools.partial(self._flagged_lanes, arm, tier, flags, values, so_far) for tier in arm.tiers]
+        limits = [0, *(chunking.most for chunking in arm.chunkings)]
+        in_chunks = functools.partial(self._flagged_lanes, arm, flags, values, so_far)
+        paths = [so_far, *(functools.partial(in_chunks, chunking) for chunking in arm.chunkings)]
         if limits[-1] < flags.size:
             paths.append(lambda: self._merge(flags, arm.case, values, so_far()))
         return lax.switch(sum((count > limit).astype(jnp.int32) for limit in limits), paths)
 
-    def _flagged_lanes(self, arm: Arm, tier: Tier, flags: jax.Array, outer: ir.Values, so_far: _SoFar) -> list[Any]:
-        start, values, chunk = so_far(), outer.fork(), tier.chunk
+    def _flagged_lanes(
+        self, arm: Arm, flags: jax.Array, outer: ir.Values, so_far: _SoFar, chunking: Chunking
+    ) -> list[Any]:
+        start, values, chunk = so_far(), outer.fork(), chunking.chunk
 
         def one_chunk(i: jax.Array, results: Sequence[Any]) -> list[Any]:
             lanes = lax.dynamic_slice_in_dim(flagged, i * chunk, chunk, allow_negative_indices=False)
@@ -135,12 +137,12 @@ class Compaction:
 
         with FLAGGED_LANES.scope():
             values.replay(arm.work.whole_eqns())
-            flagged = parts.list_flagged(flags.ravel(), math.ceil(tier.most / chunk) * chunk)
+            flagged = parts.list_flagged(flags.ravel(), math.ceil(chunking.most / chunk) * chunk)
             trips = (flags.sum(dtype=jnp.int32) + (chunk - 1)) // chunk
             return lax.fori_loop(jnp.int32(0), trips, one_chunk, start)
 
     def _on_rows(self, arm: Arm, rows: parts.Rows, values: ir.Values) -> list[Any]:
-        computed, results = iter(arm.work.on_rows(values, rows)), []
+        computed, results = iter(restricted.on_rows(arm.work, values, rows)), []
         for choice, var, view in zip(self.region.choices, self.outputs, self.flags):
             if choice.needs[arm.case]:
                 results.append(next(computed))

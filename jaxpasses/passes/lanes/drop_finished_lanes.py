@@ -20,10 +20,11 @@ from jaxpasses.analysis.predicates import counters
 from jaxpasses.passes.lanes.equal_indices import index_once
 from jaxpasses.passes.lanes.lane_loops import LaneLoop, Rounds, with_flags
 from jaxpasses.passes.lanes.untaken_lanes import skip_untaken
-from jaxpasses.rewriting import Hazard, Pass, Proposal, Refusal, Rewrite, Rule, Site
+from jaxpasses.rewriting import Hazard, Miss, Offer, Pass, Proposal, Rule, Site
 from jaxpasses.rewriting.wording import named
-from jaxpasses.targets import Target, finished_lanes
-from jaxpasses.targets.finished_lanes import Schedule
+from jaxpasses.targets import Target
+from jaxpasses.targets.prices import finished_lanes
+from jaxpasses.targets.prices.finished_lanes import Schedule
 
 _INDEXING = families.SCATTERS | {"gather"}
 
@@ -63,13 +64,13 @@ class DropFinishedLanes(Pass):
         if not price(site.target).pays(site.rule.min_gain):
             return None
         if not effects.may_run_on_fewer_lanes(eqn):
-            return Refusal("all lanes make every trip, since the loop has an effect")
+            return Miss("all lanes make every trip, since the loop has an effect")
 
         table, flags_axis = AxisTable(trusts_libraries=True), ir.shape(flags).index(count)
         signature = table[eqn]
         if (label := table.lane_label(loop, flags, flags_axis)) is None:
             mixer = next((one for (i, a), one in signature.mixers.items() if ir.shape(eqn.outvars[i])[a] == count), eqn)
-            return Refusal(f"all lanes make every trip, since {named(mixer)} may mix them")
+            return Miss(f"all lanes make every trip, since {named(mixer)} may mix them")
         axes = [labels.index(label) if label in labels else None for labels in signature.operands]
         gathered = [(atom, axis) for atom, axis in zip(eqn.invars, axes) if axis is not None]
         if any(
@@ -84,7 +85,7 @@ class DropFinishedLanes(Pass):
         remark = (
             f"once {schedule.most} of {count} lanes are left, this loop runs only those, {schedule.chunk} at a time"
         )
-        return Rewrite(
+        return Offer(
             Rounds(wide, table, label, axes, flags_axis, count, schedule).build,
             eqn.invars,
             remark,
@@ -128,7 +129,7 @@ def _share_counters(eqn: ir.Eqn, site: Site) -> Proposal:
     def build(*operands: Any) -> list[Any]:
         return shared.run(operands, shared.begin(operands)).carry
 
-    return Rewrite(build, eqn.invars, "the lanes of this loop share one counter", hazards=Hazard.INDEXES)
+    return Offer(build, eqn.invars, "the lanes of this loop share one counter", hazards=Hazard.INDEXES)
 
 
 def _equal_counters(loop: ir.Loop, graph: Graph) -> dict[int, tuple[int, int]]:

@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxpasses import ir
 from jaxpasses.analysis.graph import Graph
-from jaxpasses.rewriting import Hazard, Proposal, Rewrite, Site
+from jaxpasses.rewriting import Hazard, Offer, Proposal, Site
 
 
 def index_once(eqn: ir.Eqn, site: Site) -> Proposal:
@@ -35,9 +35,7 @@ def index_once(eqn: ir.Eqn, site: Site) -> Proposal:
         (taken,) = ir.bind(eqn, [array, index], dimension_numbers=single.for_gather(), slice_sizes=sizes)
         return lax.transpose(taken, [order.index(axis) for axis in range(len(order))])
 
-    return Rewrite(
-        build, eqn.invars, "all lanes have the same index here, so it names one slice", hazards=Hazard.INDEXES
-    )
+    return Offer(build, eqn.invars, "all lanes have the same index here, so it names one slice", hazards=Hazard.INDEXES)
 
 
 def _has_equal_rows(indices: ir.Atom, graph: Graph) -> bool:

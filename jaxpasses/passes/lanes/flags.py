@@ -9,6 +9,7 @@ from jaxpasses import ir
 from jaxpasses.analysis.choices import Choice, Kind, latest_first
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.marks import ALL_LANES, is_usually_on
+from jaxpasses.analysis.masks.zeros import zero_where
 from jaxpasses.analysis.views import Step, View
 
 # For each case, the operand that is then the result. A product whose flag is off has none, and gives zeros.
@@ -52,7 +53,7 @@ def _predicate_and_cases(eqn: ir.Eqn, graph: Graph) -> tuple[ir.Atom, _Cases] | 
     if eqn.primitive.name == "select_n":
         which, *cases = eqn.invars
         return (which, [(case,) for case in cases]) if len(cases) > 1 else None
-    for zero in graph.zero_where(result):
+    for zero in zero_where(result, graph):
         if zero.origin is eqn and graph.range(zero.operand).is_flag and not (zero.masking and zero.masking.beside):
             value = eqn.invars[1] if zero.operand is eqn.invars[0] else eqn.invars[0]
             if (ir.shape(value), ir.dtype(value)) == (ir.shape(result), ir.dtype(result)):

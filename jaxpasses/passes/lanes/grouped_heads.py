@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from jaxpasses import ir
-from jaxpasses.analysis.axes import contract
 from jaxpasses.analysis.copies import Copies
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.views import Step
-from jaxpasses.rewriting import Rewrite
-from jaxpasses.targets.layouts import larger_side
+from jaxpasses.emit.moving import contract, converted_source
+from jaxpasses.rewriting import Offer
+from jaxpasses.targets.prices.layouts import larger_side
 
 
 class _Repeats(NamedTuple):
@@ -28,7 +28,7 @@ class _Repeats(NamedTuple):
     factors: tuple[int, int]
 
 
-def unmerge_repeats(dot: ir.Eqn, copies: Copies, graph: Graph) -> Rewrite | None:
+def unmerge_repeats(dot: ir.Eqn, copies: Copies, graph: Graph) -> Offer | None:
     side = larger_side(dot)
     cache = graph.view(dot.invars[side], Step.TRANSPOSE | Step.CAST)
     merge = graph.producer(cache.source)
@@ -48,12 +48,12 @@ def unmerge_repeats(dot: ir.Eqn, copies: Copies, graph: Graph) -> Rewrite | None
         other, place = values.read(dot.invars[1 - side]), labels[1 - side].index(heads)
         operands = [other.reshape(*other.shape[:place], *repeats.factors, *other.shape[place + 1 :])]
         values[merge.outvars[0]] = _unmerged(merge, repeats, values.read(merge.invars[0]))
-        operands.insert(side, cache.converted_source(values))
+        operands.insert(side, converted_source(cache, values))
         with ir.located_at(dot):
             product = contract(dot, operands, list(map(split, labels)), split(signature.results[0]))
             return [product.reshape(ir.shape(dot.outvars[0]))]
 
-    return Rewrite.replaying(build, [merge.invars[0], dot.invars[1 - side]], at=dot)
+    return Offer.replaying(build, [merge.invars[0], dot.invars[1 - side]], at=dot)
 
 
 def _merged_repeats(merge: ir.Eqn, copies: Copies) -> _Repeats | None:

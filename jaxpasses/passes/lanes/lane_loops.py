@@ -13,14 +13,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxpasses import ir
-from jaxpasses.analysis import parts
 from jaxpasses.analysis.axes import AxisTable
 from jaxpasses.analysis.marks import ALL_LANES, LIVE_LANES
-from jaxpasses.rewriting.counted import wrapped
-from jaxpasses.targets.finished_lanes import ROUNDS_PER_DOUBLING, Schedule
+from jaxpasses.emit import parts
+from jaxpasses.emit.counted import wrapped
+from jaxpasses.emit.resizing import resize_bodies
+from jaxpasses.targets.prices.finished_lanes import ROUNDS_PER_DOUBLING, Schedule
 
 
-class State(NamedTuple):
+class LaneState(NamedTuple):
     """Between two trips.
 
     Attributes:
@@ -51,12 +52,14 @@ class LaneLoop:
     counters: Mapping[int, tuple[int, int]]
     unread: frozenset[int] = frozenset()
 
-    def begin(self, operands: Sequence[Any]) -> State:
+    def begin(self, operands: Sequence[Any]) -> LaneState:
         carry = [ir.with_weak_type(jnp.asarray(x), False) for x in self.loop.split(operands).carry]
         return self._tested(operands, carry, jnp.int32(0))
 
-    def run(self, operands: Sequence[Any], state: State, keeps_going: Any = lambda state: state.live.any()) -> State:
-        def step(state: State) -> State:
+    def run(
+        self, operands: Sequence[Any], state: LaneState, keeps_going: Any = lambda state: state.live.any()
+    ) -> LaneState:
+        def step(state: LaneState) -> LaneState:
             carry = list(state.carry)
             for number, (start, size) in self.counters.items():
                 like = carry[number]
@@ -78,10 +81,10 @@ class LaneLoop:
     def updated(self, old: Sequence[Any], new: Sequence[Any]) -> list[Any]:
         return [old[number] if number in self.unread else value for number, value in enumerate(new)]
 
-    def _tested(self, operands: Sequence[Any], carry: list[Any], trips: Any) -> State:
+    def _tested(self, operands: Sequence[Any], carry: list[Any], trips: Any) -> LaneState:
         live, *goes_on = ir.evaluate(self.test, [*self.loop.split(operands).test_constants, *carry])
         go = jnp.asarray(goes_on[0] if goes_on else True)
-        return State(carry, jnp.asarray(live), ir.varying_like(go, self.test.outvars), trips)
+        return LaneState(carry, jnp.asarray(live), ir.varying_like(go, self.test.outvars), trips)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,7 +105,7 @@ class Rounds:
     schedule: Schedule
 
     def build(self, *operands: Any) -> list[Any]:
-        def is_crowded(state: State) -> Any:
+        def is_crowded(state: LaneState) -> Any:
             count = self._flags(state).sum(dtype=jnp.int32)
             return count > jnp.where(state.trips < self.schedule.start, 0, self.schedule.most)
 
@@ -111,22 +114,22 @@ class Rounds:
             state = lax.while_loop(lambda s: s.goes_on & s.live.any(), lambda s: self._round(operands, s), state)
         return state.carry
 
-    def _flags(self, state: State) -> Any:
+    def _flags(self, state: LaneState) -> Any:
         return state.live.any([axis for axis in range(state.live.ndim) if axis != self.flags_axis])
 
     def _narrow(self) -> LaneLoop:
         eqn = self.wide.loop.eqn
-        test, body = self.table.resize_bodies(eqn, {self.label: Fraction(self.schedule.chunk, self.count)})
+        test, body = resize_bodies(self.table, eqn, {self.label: Fraction(self.schedule.chunk, self.count)})
         return dataclasses.replace(self.wide, test=with_flags(test, self.wide.loop), body=body)
 
-    def _round(self, operands: Sequence[Any], before: State) -> State:
+    def _round(self, operands: Sequence[Any], before: LaneState) -> LaneState:
         chunk, narrow, flags = self.schedule.chunk, self._narrow(), self._flags(before)
         listed = parts.list_flagged(flags, math.ceil(self.schedule.most / chunk) * chunk)
         chunks = (flags.sum(dtype=jnp.int32) + (chunk - 1)) // chunk
         end = self._end_of_round(before.trips, chunks)
         carry_axes = self.wide.loop.split(self.axes).carry
 
-        def run_chunk(number: Any, so_far: State) -> State:
+        def run_chunk(number: Any, so_far: LaneState) -> LaneState:
             lanes = lax.dynamic_slice_in_dim(listed, number * chunk, chunk, allow_negative_indices=False)
 
             def take(value: Any, axis: int | None) -> Any:
@@ -138,9 +141,9 @@ class Rounds:
                 return parts.Rows([lanes]).put(whole, [axis], jnp.moveaxis(part, axis, 0))
 
             carry = [old if a is None else take(x, a) for x, old, a in zip(so_far.carry, before.carry, carry_axes)]
-            start = State(carry, take(so_far.live, self.flags_axis), before.goes_on, before.trips)
+            start = LaneState(carry, take(so_far.live, self.flags_axis), before.goes_on, before.trips)
             after = narrow.run(list(map(take, operands, self.axes)), start, lambda s: s.live.any() & (s.trips < end))
-            return State(
+            return LaneState(
                 self.wide.updated(so_far.carry, list(map(put, so_far.carry, after.carry, carry_axes))),
                 put(so_far.live, after.live, self.flags_axis),
                 # A chunk with lanes left has stopped either at the end of the round, or for good.

@@ -23,13 +23,14 @@ from jaxpasses import ir
 from jaxpasses.analysis import effects
 from jaxpasses.analysis.families import WRITES
 from jaxpasses.analysis.marks import ATTENTION_WINDOW
-from jaxpasses.analysis.parts import spread
+from jaxpasses.emit.branching import case_number
+from jaxpasses.emit.masked_writes import masked_write
+from jaxpasses.emit.parts import spread
 from jaxpasses.passes.lanes.selected_writes import SelectedWrites, match_selected_writes
-from jaxpasses.rewriting import Hazard, Pass, Proposal, Refusal, Rewrite, Rule, Site
-from jaxpasses.rewriting.branching import case_number
-from jaxpasses.rewriting.masking import masked_write
+from jaxpasses.rewriting import Hazard, Miss, Offer, Pass, Proposal, Rule, Site
 from jaxpasses.rewriting.wording import plural
-from jaxpasses.targets import Target, buffers
+from jaxpasses.targets import Target
+from jaxpasses.targets.prices import buffers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,11 +60,11 @@ def _narrow(select: ir.Eqn, site: Site) -> Proposal:
         return None
     for written in (write.outvars[0] for write in found.writes):
         if written in graph.order.results or len(graph.users(written)) > 1:
-            return Refusal("the written buffer is also used unselected, so it is copied and selected whole")
+            return Miss("the written buffer is also used unselected, so it is copied and selected whole")
     inputs = [found.flags.source, found.buffer.var, *(atom for write in found.writes for atom in write.invars[1:])]
     count = sum(ir.size(ir.slices_of(write)) for write in found.writes)
     remark = f"selects the {plural(count, 'element')} written, not all {ir.size(result)}"
-    return Rewrite.replaying(functools.partial(_narrowed, found), inputs, remark, hazards=Hazard.INDEXES)
+    return Offer.replaying(functools.partial(_narrowed, found), inputs, remark, hazards=Hazard.INDEXES)
 
 
 def _narrowed(found: SelectedWrites, values: ir.Values) -> list[Any]:
@@ -92,8 +93,8 @@ def _narrow_in_vmapped_while(narrow: Rule, eqn: ir.Eqn, site: Site) -> Proposal:
     explicit = ir.trace_at(eqn, functools.partial(_selecting_step, loop), [*loop.test.outvars, *loop.body.invars])
     step, notes = site.trial(narrow, explicit)
     if step is explicit:
-        return Refusal(notes[0].message, at=notes[0].at) if notes else None
-    return Rewrite(functools.partial(_explicit_while, loop, step), eqn.invars, notes=notes)
+        return Miss(notes[0].message, at=notes[0].at) if notes else None
+    return Offer(functools.partial(_explicit_while, loop, step), eqn.invars, notes=notes)
 
 
 def _selecting_step(loop: ir.Loop, active: jax.Array, *args: Any) -> list[Any]:

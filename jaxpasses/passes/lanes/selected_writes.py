@@ -12,7 +12,7 @@ from jaxpasses.analysis.families import WRITES
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.predicates import Facts
 from jaxpasses.analysis.views import Step, View
-from jaxpasses.rewriting.masking import can_be_masked
+from jaxpasses.emit.masked_writes import can_be_masked
 
 _LONGEST_CHAIN = 32
 

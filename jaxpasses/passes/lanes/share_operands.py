@@ -20,17 +20,22 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxpasses import ir
-from jaxpasses.analysis.axes import AxisTable, Signature, contract
+from jaxpasses.analysis.axes import AxisTable, Signature
 from jaxpasses.analysis.choices import is_guard
 from jaxpasses.analysis.copies import Copies, has_plain_arrays
+from jaxpasses.analysis.demand.restriction import restrict
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.marks import ATTENTION_WINDOW
-from jaxpasses.analysis.parts import Window
+from jaxpasses.emit import restricted
+from jaxpasses.emit.moving import contract
+from jaxpasses.emit.parts import Window
+from jaxpasses.emit.resizing import resize
 from jaxpasses.passes.lanes.grouped_heads import unmerge_repeats
 from jaxpasses.passes.lanes.shared_in_loops import SharedAxes, share_in_bodies
 from jaxpasses.passes.lanes.summed_lanes import sum_within_products
-from jaxpasses.rewriting import Note, Pass, Rewrite, Rule, Site
-from jaxpasses.targets import Target, lanes
+from jaxpasses.rewriting import Note, Offer, Pass, Rule, Site
+from jaxpasses.targets import Target
+from jaxpasses.targets.prices import lanes
 
 _NESTING = ir.LOOPS | {"cond", "remat2"}
 
@@ -55,14 +60,14 @@ class _Sharing:
     apply: Callable[[list[Any]], Sequence[Any]]
 
 
-def _remove_guards(site: Site) -> Iterator[Rewrite]:
+def _remove_guards(site: Site) -> Iterator[Offer]:
     graph = site.graph
     for eqn in graph.eqns:
         if is_guard(eqn, graph) and not (graph.differentiable and ir.has_dtype(eqn.outvars[0], jnp.inexact)):
-            yield Rewrite(ir.identity(eqn.invars[-1]), eqn.invars[-1:], at=eqn)
+            yield Offer(ir.identity(eqn.invars[-1]), eqn.invars[-1:], at=eqn)
 
 
-def _share(site: Site) -> Iterator[Rewrite | None]:
+def _share(site: Site) -> Iterator[Offer | None]:
     graph, copies = site.graph, Copies(site.graph)
     for eqn in site.matches:
         name, is_copied = eqn.primitive.name, copies.reach(eqn)
@@ -80,19 +85,19 @@ def _share(site: Site) -> Iterator[Rewrite | None]:
             yield unmerge_repeats(eqn, copies, graph)
 
 
-def _with_one_copy(eqn: ir.Eqn, sharing: _Sharing, notes: Sequence[Note], copies: Copies, graph: Graph) -> Rewrite:
+def _with_one_copy(eqn: ir.Eqn, sharing: _Sharing, notes: Sequence[Note], copies: Copies, graph: Graph) -> Offer:
     def makes_copies(node: int, is_private: bool) -> bool:
         return any(copies[var] for var in graph.eqns[node].outvars)
 
     wanted = [(eqn.invars[position], (axis,)) for position, axis in sharing.axes.items()]
-    work = graph.restrict(wanted, [sharing.count], may_repeat=makes_copies)
+    work = restrict(graph, wanted, [sharing.count], may_repeat=makes_copies)
 
     def build(values: ir.Values) -> Sequence[Any]:
-        single = dict(zip(sharing.axes, work.on_window(values, Window(0, 1))))
+        single = dict(zip(sharing.axes, restricted.on_window(work, values, Window(0, 1))))
         with ir.located_at(eqn):
             return sharing.apply([single[i] if i in single else values.read(x) for i, x in enumerate(eqn.invars)])
 
-    return Rewrite.replaying(build, [*work.inputs(), *eqn.invars], at=eqn, notes=notes)
+    return Offer.replaying(build, [*work.inputs(), *eqn.invars], at=eqn, notes=notes)
 
 
 def _along_a_label(eqn: ir.Eqn, copies: Copies, site: Site) -> _Sharing | None:
@@ -113,7 +118,7 @@ def _along_a_label(eqn: ir.Eqn, copies: Copies, site: Site) -> _Sharing | None:
 
 
 def _once(eqn: ir.Eqn, table: AxisTable, label: int, count: int, operands: list[Any]) -> list[Any]:
-    results = table.resize(eqn, operands, {label: Fraction(1, count)})
+    results = resize(table, eqn, operands, {label: Fraction(1, count)})
     return [jnp.broadcast_to(result, ir.shape(var)) for result, var in zip(results, eqn.outvars)]
 
 

@@ -19,7 +19,7 @@ from jaxpasses.analysis import families
 from jaxpasses.analysis.copies import Copies
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.rewriting import Note, Site
-from jaxpasses.targets.lanes import WORTH_DOING_ONCE
+from jaxpasses.targets.prices.lanes import WORTH_DOING_ONCE
 
 # By an operand's position, the axis along which one copy of it will do.
 SharedAxes = dict[int, int]

@@ -18,13 +18,15 @@ from jax import lax
 
 from jaxpasses import ir
 from jaxpasses.analysis import families
-from jaxpasses.analysis.axes import Signature, contract
+from jaxpasses.analysis.axes import Signature
 from jaxpasses.analysis.copies import has_plain_arrays
 from jaxpasses.analysis.graph import Graph
-from jaxpasses.analysis.parts import only_flagged
 from jaxpasses.analysis.views import Step, View
-from jaxpasses.rewriting import Proposal, Rewrite, Site
-from jaxpasses.targets import lanes
+from jaxpasses.emit.moving import contract
+from jaxpasses.emit.parts import only_flagged
+from jaxpasses.emit.resizing import resize
+from jaxpasses.rewriting import Offer, Proposal, Site
+from jaxpasses.targets.prices import lanes
 
 _LINEAR = families.REARRANGING.union("add add_any concatenate convert_element_type copy neg rev slice sub".split())
 _DEEPEST = 32
@@ -41,7 +43,7 @@ def sum_within_products(total: ir.Eqn, site: Site) -> Proposal:
         search = _Search(graph, ir.shape(terms)[axis])
         summed = search.sum(terms, axis, 0)
         if search.products and search.count > 1:
-            return Rewrite.replaying(
+            return Offer.replaying(
                 functools.partial(_finished, total, summed),
                 search.reads,
                 f"sums {search.count} lanes inside {search.products[0].primitive.name}, and stores no result for each",
@@ -97,7 +99,7 @@ class _Search:
         if name in _LINEAR:
             sums = [self.sum(atom, own, depth) for atom, own in zip(eqn.invars, axes)]
             scales = {label: Fraction(1, self.count)}
-            return lambda *args: self.graph.axes.resize(eqn, [one(*args) for one in sums], scales)[0]
+            return lambda *args: resize(self.graph.axes, eqn, [one(*args) for one in sums], scales)[0]
         if signature.blocks[label] != self.count:
             return None
         if name == "dot_general":

@@ -16,10 +16,10 @@ from jaxpasses import ir
 from jaxpasses.analysis import effects
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.marks import TAKEN_LANES
-from jaxpasses.analysis.parts import spread
 from jaxpasses.analysis.views import Step
-from jaxpasses.rewriting import Proposal, Refusal, Rewrite, Site
-from jaxpasses.rewriting.branching import case_number
+from jaxpasses.emit.branching import case_number
+from jaxpasses.emit.parts import spread
+from jaxpasses.rewriting import Miss, Offer, Proposal, Site
 
 # A value, and where the loop's lane axes lie in it.
 _Along = tuple[ir.Var, tuple[int | None, ...]]
@@ -43,7 +43,7 @@ def skip_untaken(eqn: ir.Eqn, site: Site) -> Proposal:
     if use is None or ir.varying_axes(use.flags) != ir.varying_axes(eqn.outvars[0]):
         return None
     if not graph.axes.keeps_lanes_apart(loop):
-        return Refusal("lanes that discard this loop's result still run it, since they may affect the others")
+        return Miss("lanes that discard this loop's result still run it, since they may affect the others")
     # The flags may be computed after the loop, but not from it.
     later = sorted(other for other in graph.order.ancestors(graph.order.producers([use.flags])) if other >= node)
     if node in later or not all(graph.order.pure[other] for other in later):
@@ -63,7 +63,7 @@ def skip_untaken(eqn: ir.Eqn, site: Site) -> Proposal:
             return ir.bind_with_leading(eqn, [taken], values.read_all(eqn.invars), jaxprs)
 
     reads = ir.free_variables(first, [use.flags, *eqn.invars])
-    return Rewrite.replaying(build, reads, "lanes that discard this loop's result do not enter it")
+    return Offer.replaying(build, reads, "lanes that discard this loop's result do not enter it")
 
 
 def _only_use(loop: ir.Loop, graph: Graph) -> _Use | None:

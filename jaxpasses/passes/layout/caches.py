@@ -10,10 +10,10 @@ import jax
 
 from jaxpasses import ir
 from jaxpasses.analysis import families
-from jaxpasses.analysis.axes import moved_block
 from jaxpasses.analysis.families import WRITES
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.marks import FLAGGED_ROWS
+from jaxpasses.emit.moving import moved_block
 
 # A value's axes, in the order in which they are stored.
 Order = tuple[int, ...]

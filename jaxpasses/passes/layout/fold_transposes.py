@@ -15,10 +15,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxpasses import ir
-from jaxpasses.analysis.axes import Signature, contract
+from jaxpasses.analysis.axes import Signature
 from jaxpasses.analysis.views import Step, View
-from jaxpasses.rewriting import Pass, Rewrite, Rule, Site
-from jaxpasses.targets import Target, layouts
+from jaxpasses.emit.moving import contract, converted_source
+from jaxpasses.rewriting import Offer, Pass, Rule, Site
+from jaxpasses.targets import Target
+from jaxpasses.targets.prices import layouts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,15 +41,15 @@ class FoldTransposes(Pass):
     def _rules(self, target: Target) -> Sequence[Rule]:
         return [Rule.for_each({"dot_general"}, self._propose)]
 
-    def _propose(self, dot: ir.Eqn, site: Site) -> Rewrite | None:
+    def _propose(self, dot: ir.Eqn, site: Site) -> Offer | None:
         operands = [self._as_stored(dot, side, site) for side in (0, 1)]
         if any(operand.is_transposed for operand in operands):
             build = functools.partial(_folded, dot, site.graph.axes[dot], operands)
             remark = "this product reads its matrix as it is stored, without the transpose"
-            rewrite = Rewrite.replaying(build, [operand.source for operand in operands], remark)
+            rewrite = Offer.replaying(build, [operand.source for operand in operands], remark)
         elif layouts.is_worth_swapping(dot, site.target) and isinstance(dot.params["precision"], tuple | None):
             remark = "swapped this product's operands, so that the large one is copied by rows"
-            rewrite = Rewrite(functools.partial(_swapped, dot, site.graph.axes[dot]), dot.invars, remark)
+            rewrite = Offer(functools.partial(_swapped, dot, site.graph.axes[dot]), dot.invars, remark)
         else:
             return None
         return rewrite if all(map(ir.is_unsharded, (*dot.invars, *dot.outvars))) else None
@@ -71,7 +73,7 @@ def _rows(dot: ir.Eqn, side: int) -> int:
 
 def _folded(dot: ir.Eqn, signature: Signature, operands: Sequence[View], values: ir.Values) -> list[Any]:
     labels = [operand.labels(names) for operand, names in zip(operands, signature.operands)]
-    arrays = [operand.converted_source(values) for operand in operands]
+    arrays = [converted_source(operand, values) for operand in operands]
     with ir.located_at(dot):
         return [contract(dot, arrays, labels, signature.results[0])]
 

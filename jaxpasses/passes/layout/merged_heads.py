@@ -18,10 +18,10 @@ from jaxpasses import ir
 from jaxpasses.analysis import axes, families
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.passes.layout.caches import can_enter
-from jaxpasses.rewriting import Rewrite
+from jaxpasses.rewriting import Offer
 
 
-def with_heads_apart(graph: Graph, factors: dict[ir.Var, tuple[int, int]], at: ir.Eqn) -> Rewrite:
+def with_heads_apart(graph: Graph, factors: dict[ir.Var, tuple[int, int]], at: ir.Eqn) -> Offer:
     """A whole body, in which the last axis of each of these values is held as its two factors."""
     nodes = range(len(graph.eqns))
     inputs, outputs = ir.free_variables(graph.eqns), graph.order.escaping(nodes)
@@ -29,7 +29,7 @@ def with_heads_apart(graph: Graph, factors: dict[ir.Var, tuple[int, int]], at: i
     def run(*args: Any) -> list[Any]:
         return _Splitter(factors).call(graph.eqns, dict(zip(inputs, args)), outputs, [None] * len(outputs))
 
-    return Rewrite(run, inputs, at=at, replaces=nodes, outputs=outputs)
+    return Offer(run, inputs, at=at, replaces=nodes, outputs=outputs)
 
 
 @dataclasses.dataclass(frozen=True)

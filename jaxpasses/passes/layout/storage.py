@@ -9,9 +9,9 @@ from typing import Any
 from jax import lax
 
 from jaxpasses import ir
-from jaxpasses.analysis.axes import apply_moved
 from jaxpasses.analysis.families import WRITES
 from jaxpasses.analysis.marks import KV_CACHE
+from jaxpasses.emit.moving import apply_moved
 from jaxpasses.passes.layout.caches import Cache, Order, can_enter
 
 

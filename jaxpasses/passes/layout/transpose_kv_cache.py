@@ -19,9 +19,10 @@ from jaxpasses.analysis.marks import KV_CACHE
 from jaxpasses.passes.layout.caches import BufferGraph, Cache, Order
 from jaxpasses.passes.layout.merged_heads import with_heads_apart
 from jaxpasses.passes.layout.storage import Storage
-from jaxpasses.rewriting import Note, Pass, Refusal, Rewrite, Rule, Site
+from jaxpasses.rewriting import Miss, Note, Offer, Pass, Rule, Site
 from jaxpasses.rewriting.wording import named
-from jaxpasses.targets import Target, layouts
+from jaxpasses.targets import Target
+from jaxpasses.targets.prices import layouts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +50,7 @@ class TransposeKVCache(Pass):
         proposers = self._split_heads, self._propose
         return [Rule(ir.LOOPS, propose, enters=lambda eqn: ir.trip_count(eqn) <= 1) for propose in proposers]
 
-    def _split_heads(self, site: Site) -> Iterator[Rewrite]:
+    def _split_heads(self, site: Site) -> Iterator[Offer]:
         factors: dict[ir.Var, tuple[int, int]] = {}
         for cache, sizes, values in BufferGraph(site.graph).merged_caches() if _may_hold_a_cache(site) else ():
             is_plain = all(ir.has_static_shape(var) and ir.is_unsharded(var) for var in values)
@@ -58,7 +59,7 @@ class TransposeKVCache(Pass):
         if factors:
             yield with_heads_apart(site.graph, factors, site.matches[0])
 
-    def _propose(self, site: Site) -> Iterator[Rewrite | Refusal]:
+    def _propose(self, site: Site) -> Iterator[Offer | Miss]:
         graph, loops = site.graph, site.matches
         if not _may_hold_a_cache(site):
             return
@@ -77,13 +78,13 @@ class TransposeKVCache(Pass):
             code = storage.trace(graph.jaxpr, inputs, outputs, loops[0])
             if not storage.obstacles:
                 notes = [_describe(cache, orders[cache.var]) for cache, orders in plans.items()]
-                yield Rewrite(code, inputs, at=loops[0], replaces=nodes, outputs=outputs, notes=notes)
+                yield Offer(code, inputs, at=loops[0], replaces=nodes, outputs=outputs, notes=notes)
                 return
             for cache, eqn in storage.obstacles.items():
                 # Whole numbers that a loop writes and multiplies are more likely a board than keys and values.
                 if ir.has_dtype(cache.var, jnp.floating):
                     reason = f"the buffer written here keeps its order, because {named(eqn)} needs it that way"
-                    yield Refusal(reason, at=cache.write)
+                    yield Miss(reason, at=cache.write)
                 del plans[cache]
 
     def _order(self, cache: Cache, site: Site) -> Order | None:

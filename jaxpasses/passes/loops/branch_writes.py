@@ -12,10 +12,12 @@ from jax import lax
 
 from jaxpasses import ir
 from jaxpasses.analysis.graph import Graph
-from jaxpasses.rewriting import Hazard, Proposal, Rewrite, Site
-from jaxpasses.rewriting.branching import branch_number
-from jaxpasses.rewriting.masking import can_be_masked, masked_write
-from jaxpasses.targets import Gain, Target, in_place, loops
+from jaxpasses.emit.branching import branch_number
+from jaxpasses.emit.masked_writes import can_be_masked, masked_write
+from jaxpasses.rewriting import Hazard, Offer, Proposal, Site
+from jaxpasses.targets import Gain, Target
+from jaxpasses.targets.model import in_place
+from jaxpasses.targets.prices import loops
 
 # For each branch, its writes to one buffer.
 _Chains = Sequence[Sequence[ir.Eqn]]
@@ -42,7 +44,7 @@ def pass_through_first(cond: ir.Eqn, site: Site) -> Proposal:
         before, after = (in_place.copies_with_first(cond, case, site.graph, target) for case in (0, first))
         return Gain(before - after, target.branch)
 
-    return Rewrite(build, cond.invars, "reordered these branches, so that no buffer is copied", price=price)
+    return Offer(build, cond.invars, "reordered these branches, so that no buffer is copied", price=price)
 
 
 def lift_writes(cond: ir.Eqn, site: Site) -> Proposal:
@@ -57,7 +59,7 @@ def lift_writes(cond: ir.Eqn, site: Site) -> Proposal:
     writes = [write for _, chains in found.values() for chain in chains for write in chain]
     buffers = max((cond.outvars[i] for i in found), key=ir.nbytes)
     runs_all = loops.is_faster_than_a_branch(cond, site.target)
-    return Rewrite(
+    return Offer(
         functools.partial(_lifted, cond, found, runs_all),
         cond.invars,
         "the writes of these branches are made after them, so that the buffer is not copied",

@@ -21,10 +21,11 @@ from jaxpasses.analysis import effects, families
 from jaxpasses.analysis.freezing import Freeze, find_freezes
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.marks import EXITS_EARLY, LIVE_LANES, OWN_TEST, SPLIT_LOOP
-from jaxpasses.rewriting import Hazard, Pass, Proposal, Refusal, Rewrite, Rule, Site
-from jaxpasses.rewriting.counted import Counted, State
+from jaxpasses.emit.counted import Counted, TripState
+from jaxpasses.rewriting import Hazard, Miss, Offer, Pass, Proposal, Rule, Site
 from jaxpasses.rewriting.wording import memory_note, plural
-from jaxpasses.targets import Gain, Target, loops
+from jaxpasses.targets import Gain, Target
+from jaxpasses.targets.prices import loops
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +61,7 @@ class ExitEarly(Pass):
             find_freezes(loop, body, read, counted.steps, loops.MOST_FLAGS), key=lambda one: bool(one.erasing)
         )
         if not effects.is_pure(eqn, differentiable=False):
-            return Refusal("this loop makes every trip, since it has an effect") if freezes else None
+            return Miss("this loop makes every trip, since it has an effect") if freezes else None
         rewrites = [self._frozen(counted, freeze, site.target) for freeze in freezes]
         if _repeats_itself(counted, body):
             rewrites.append(self._settled(counted, site.target))
@@ -68,7 +69,7 @@ class ExitEarly(Pass):
         paying = [one for one in allowed if one.price and site.pays(one.price(site.target))]
         return paying[0] if paying else rewrites[0] if freezes else None
 
-    def _frozen(self, counted: Counted, freeze: Freeze, target: Target) -> Rewrite:
+    def _frozen(self, counted: Counted, freeze: Freeze, target: Target) -> Offer:
         loop, trips = counted.loop, counted.estimated_trips
         test = functools.partial(loops.time_to_test, freeze.eqns, freeze.flags, loop)
         if freeze.is_scheduled:
@@ -85,7 +86,7 @@ class ExitEarly(Pass):
             counted, build, remark, lambda on: loops.exiting(test(on), trips, loop, on, has_flag=True), freeze.erasing
         )
 
-    def _settled(self, counted: Counted, target: Target) -> Rewrite:
+    def _settled(self, counted: Counted, target: Target) -> Offer:
         loop, trips = counted.loop, counted.estimated_trips
         test = functools.partial(loops.time_to_compare, [carry.old for carry in _state(counted)])
         size = self.every or loops.block(test(target), loop, target)
@@ -101,10 +102,10 @@ def _rewrite(
     remark: str,
     price: Callable[[Target], Gain],
     erasing: Sequence[ir.Eqn] = (),
-) -> Rewrite:
+) -> Offer:
     # On several devices, asking whether all flags agree would be a collective.
     hazards = Hazard.NO_DERIVATIVE | Hazard.INDEXES | (Hazard.DROPS_NAN if erasing else Hazard.NONE)
-    return Rewrite.replaying(build, counted.inputs, remark, price=price, hazards=hazards, erasing=erasing)
+    return Offer.replaying(build, counted.inputs, remark, price=price, hazards=hazards, erasing=erasing)
 
 
 def _trips(count: int) -> str:
@@ -167,7 +168,7 @@ def _until_last_needed(counted: Counted, freeze: Freeze, block: int, values: ir.
 
 
 def _until_frozen(counted: Counted, freeze: Freeze, size: int, values: ir.Values) -> list[Any]:
-    def block(state: State) -> tuple[State, Any]:
+    def block(state: TripState) -> tuple[TripState, Any]:
         is_frozen = _holds(counted, freeze, values, state.carry, counted.slices(values, state.trips))
         return counted.run_block(values, state, size, jnp.minimum(size, length - state.trips)), is_frozen
 
@@ -178,7 +179,7 @@ def _until_frozen(counted: Counted, freeze: Freeze, size: int, values: ir.Values
 def _until_repeated(counted: Counted, size: int, values: ir.Values) -> list[Any]:
     """A state that comes back after a block comes back after each. So whole blocks must be what is left."""
 
-    def block(old: State) -> tuple[State, Any]:
+    def block(old: TripState) -> tuple[TripState, Any]:
         trips = (length - old.trips - 1) % size + 1
         new = counted.run_block(values, old, size, trips)
         with OWN_TEST.scope():
@@ -189,10 +190,10 @@ def _until_repeated(counted: Counted, size: int, values: ir.Values) -> list[Any]
     return counted.finish(values, _until_done(block, counted, values), period=size)
 
 
-def _until_done(block: Callable[[State], tuple[State, Any]], counted: Counted, values: ir.Values) -> State:
+def _until_done(block: Callable[[TripState], tuple[TripState, Any]], counted: Counted, values: ir.Values) -> TripState:
     length, not_yet = counted.length(values), ir.varying_like(jnp.bool_(False), counted.inputs)
 
-    def step(state: tuple[State, Any]) -> tuple[State, Any]:
+    def step(state: tuple[TripState, Any]) -> tuple[TripState, Any]:
         after, is_done = block(state[0])
         return after, is_done | not_yet
 

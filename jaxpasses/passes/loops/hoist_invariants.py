@@ -13,9 +13,10 @@ from jaxpasses import ir
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.passes.loops.repeated_rows import read_once, write_once
 from jaxpasses.passes.loops.summed_cotangents import sum_first
-from jaxpasses.rewriting import Note, Pass, Proposal, Refusal, Rewrite, Rule, Site
+from jaxpasses.rewriting import Miss, Note, Offer, Pass, Proposal, Rule, Site
 from jaxpasses.rewriting.wording import memory_note, named
-from jaxpasses.targets import Gain, Target, loops
+from jaxpasses.targets import Gain, Target
+from jaxpasses.targets.prices import loops
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,13 +64,13 @@ def _out_of_inner_scans(eqn: ir.Eqn, site: Site) -> Proposal:
     chosen = [layers for layers in found if site.pays(layers.price(loop, site.target))]
     if not chosen:
         gain = found[0].price(loop, site.target) if found else None
-        return Refusal(gain.shortfall(), at=found[0].eqns[-1]) if gain and gain.is_notable else None
+        return Miss(gain.shortfall(), at=found[0].eqns[-1]) if gain and gain.is_notable else None
     notes = []
     for layers in chosen:
         slowest = max(layers.eqns, key=site.target.timing(layers.scan.body).seconds)
         memory = memory_note(layers.scan.length * sum(map(ir.nbytes, layers.values)), "the results of all layers")
         notes.append(Note(slowest, f"{named(slowest)} runs once for each layer, before the outer loop{memory}"))
-    return Rewrite(functools.partial(_hoisted, loop, before, chosen), eqn.invars, notes=notes)
+    return Offer(functools.partial(_hoisted, loop, before, chosen), eqn.invars, notes=notes)
 
 
 def _invariant_layers(scan: ir.Loop, fixed: set[ir.Var], around: Graph) -> _Layers | None:

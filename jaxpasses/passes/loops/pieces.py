@@ -15,6 +15,7 @@ from jaxpasses.analysis import views
 from jaxpasses.analysis.families import WRITES
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.views import Step
+from jaxpasses.emit.resizing import resize
 
 _VIEWS = Step.REARRANGE | Step.SLICE | Step.COPY
 
@@ -112,7 +113,7 @@ class Pieces:
         pieces = list(operands[0])
         if _kept_axis(eqn, axis) is not None:
             scale = {self.graph.axes[eqn].operands[0][axis]: Fraction(1, len(pieces))}
-            return [[self.graph.axes.resize(eqn, [piece], scale)[0] for piece in pieces]]
+            return [[resize(self.graph.axes, eqn, [piece], scale)[0] for piece in pieces]]
         if (index := self._index(eqn, axis)) is None:
             return [jnp.squeeze(piece, axis) if name == "unstack" else piece for piece in pieces]
         if name.startswith("scatter"):

@@ -13,8 +13,8 @@ from jax import lax
 
 from jaxpasses import ir
 from jaxpasses.analysis.graph import Graph
-from jaxpasses.rewriting import Proposal, Rewrite, Site
-from jaxpasses.targets import loops
+from jaxpasses.rewriting import Offer, Proposal, Site
+from jaxpasses.targets.prices import loops
 
 
 def write_once(eqn: ir.Eqn, site: Site) -> Proposal:
@@ -30,7 +30,7 @@ def write_once(eqn: ir.Eqn, site: Site) -> Proposal:
     if not (same := [i for i in passed_on if isinstance(loop.rows[i], ir.Var) and loop.rows[i] in fixed]):
         return None
     rows = [loop.rows[i] for i in same]
-    return Rewrite(
+    return Offer(
         functools.partial(_broadcasting, loop, invariant, same),
         eqn.invars,
         "what is the same on every trip is kept once, and not stacked",
@@ -46,7 +46,7 @@ def read_once(eqn: ir.Eqn, site: Site) -> Proposal:
     if not rows or not _repeats(loop):
         return None
     first = len(eqn.invars) - len(found)
-    return Rewrite(
+    return Offer(
         functools.partial(_closing_over, loop, rows),
         [rows.get(position - first, atom) for position, atom in enumerate(eqn.invars)],
         "an input that is the same on every trip is read as a constant",

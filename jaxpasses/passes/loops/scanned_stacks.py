@@ -17,8 +17,8 @@ from jax import lax
 
 from jaxpasses import ir
 from jaxpasses.analysis.families import WRITES
-from jaxpasses.rewriting import Note, Rewrite, Site
-from jaxpasses.targets import buffers
+from jaxpasses.rewriting import Note, Offer, Site
+from jaxpasses.targets.prices import buffers
 
 
 class _Chain(NamedTuple):
@@ -29,7 +29,7 @@ class _Chain(NamedTuple):
     result: int
 
 
-def carry_scanned_stacks(scan: ir.Eqn, site: Site) -> Rewrite | None:
+def carry_scanned_stacks(scan: ir.Eqn, site: Site) -> Offer | None:
     loop = ir.Loop(scan)
     if not all(map(ir.has_static_shape, scan.outvars)) or loop.length == 0:
         return None
@@ -38,7 +38,7 @@ def carry_scanned_stacks(scan: ir.Eqn, site: Site) -> Rewrite | None:
         return None
     remark = "the stack that this scan steps through is written in place, not rebuilt"
     notes = [Note(chain.writes[0], remark) for chain in chains]
-    return Rewrite(functools.partial(_carry_stacks, loop, chains), scan.invars, notes=notes)
+    return Offer(functools.partial(_carry_stacks, loop, chains), scan.invars, notes=notes)
 
 
 def _written_inputs(loop: ir.Loop, site: Site) -> list[_Chain]:

@@ -19,9 +19,10 @@ from jaxpasses import ir
 from jaxpasses.analysis import effects
 from jaxpasses.passes.loops.pieces import Pieces
 from jaxpasses.passes.loops.scanned_stacks import carry_scanned_stacks
-from jaxpasses.rewriting import Note, Pass, Refusal, Rewrite, Rule, Site
+from jaxpasses.rewriting import Miss, Note, Offer, Pass, Rule, Site
 from jaxpasses.rewriting.wording import named
-from jaxpasses.targets import Target, buffers
+from jaxpasses.targets import Target
+from jaxpasses.targets.prices import buffers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,14 +45,14 @@ class SplitStackedCarries(Pass):
         ]
 
 
-def _propose(site: Site) -> Iterator[Rewrite | Refusal]:
+def _propose(site: Site) -> Iterator[Offer | Miss]:
     for loop in map(ir.Loop, site.matches):
         # XLA drops a piece that nothing reads, and with it a callback that makes that piece.
         if not loop.lanes and not effects.has_undeclared_effect(loop.eqn):
             yield from _split_carries(loop, site)
 
 
-def _split_carries(loop: ir.Loop, site: Site) -> Iterator[Rewrite | Refusal]:
+def _split_carries(loop: ir.Loop, site: Site) -> Iterator[Offer | Miss]:
     bodies = [Pieces(site.graph.enter(body)) for body in ir.bodies(loop.eqn)]
     axes: dict[int, int] = {}
     notes = []
@@ -64,9 +65,9 @@ def _split_carries(loop: ir.Loop, site: Site) -> Iterator[Rewrite | Refusal]:
                 break
             if maker.primitive.name in ("stack", "concatenate"):
                 reason = f"this carry is copied on every iteration, because {named(extended)} needs it whole"
-                yield Refusal(reason, at=maker)
+                yield Miss(reason, at=maker)
     if axes:
-        yield Rewrite(functools.partial(_split_loop, loop, axes, bodies), loop.eqn.invars, at=loop.eqn, notes=notes)
+        yield Offer(functools.partial(_split_loop, loop, axes, bodies), loop.eqn.invars, at=loop.eqn, notes=notes)
 
 
 def _ways_to_split(loop: ir.Loop, carry: ir.Carry, body: Pieces, site: Site) -> Iterator[tuple[int, ir.Eqn]]:

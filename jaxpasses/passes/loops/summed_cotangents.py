@@ -15,11 +15,11 @@ import jax.numpy as jnp
 
 from jaxpasses import ir
 from jaxpasses.analysis import families
-from jaxpasses.analysis.demand import Demand
+from jaxpasses.analysis.demand.walk import Demand
 from jaxpasses.analysis.graph import Graph
-from jaxpasses.rewriting import Hazard, Proposal, Rewrite, Site
+from jaxpasses.rewriting import Hazard, Offer, Proposal, Site
 from jaxpasses.rewriting.wording import named
-from jaxpasses.targets import loops
+from jaxpasses.targets.prices import loops
 
 # These are linear in all their operands together, and these in either one.
 _ADDITIVE = families.REARRANGING | {"add", "add_any", "concatenate", "neg", "reduce_sum", "rev", "slice", "sub"}
@@ -40,7 +40,7 @@ def sum_first(eqn: ir.Eqn, site: Site) -> Proposal:
         return None
     summed = [var for var in ir.free_variables(eqns) if var not in fixed and all(var is not c.old for c in totals)]
     before = [body.eqns[node] for node in sorted(invariant)]
-    return Rewrite(
+    return Offer(
         functools.partial(_summing, loop, totals, before, eqns, summed),
         eqn.invars,
         f"{named(max(eqns, key=timing.seconds))} runs once after this loop, on the sum of its cotangents",

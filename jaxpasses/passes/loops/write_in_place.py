@@ -15,8 +15,10 @@ from jaxpasses import ir
 from jaxpasses.analysis import families
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.passes.loops.branch_writes import lift_writes, pass_through_first
-from jaxpasses.rewriting import Hazard, Pass, Proposal, Rewrite, Rule, Site
-from jaxpasses.targets import Gain, Target, in_place, loops, releases
+from jaxpasses.rewriting import Hazard, Offer, Pass, Proposal, Rule, Site
+from jaxpasses.targets import Gain, Target
+from jaxpasses.targets.model import in_place, releases
+from jaxpasses.targets.prices import loops
 
 _READS = frozenset({"dynamic_slice", "gather", "slice"})
 
@@ -63,7 +65,7 @@ def _read_first(site: Site) -> Iterator[Proposal]:
             continue
         outputs, eqns = graph.order.escaping(group), [graph.eqns[other] for other in group]
         inside = [graph.eqns[other] for other in earlier]
-        yield Rewrite.replaying(
+        yield Offer.replaying(
             functools.partial(_reading_first, first, inside, eqns, outputs),
             ir.free_variables(eqns),
             "the old value is read before this write, so the buffer is not copied",

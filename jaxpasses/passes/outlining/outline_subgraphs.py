@@ -17,7 +17,7 @@ import jax
 
 from jaxpasses import ir
 from jaxpasses.passes.outlining.partition import partition
-from jaxpasses.rewriting import Pass, Rewrite, Rule, Site
+from jaxpasses.rewriting import Offer, Pass, Rule, Site
 from jaxpasses.rewriting.wording import plural
 from jaxpasses.targets import Target
 
@@ -52,7 +52,7 @@ class OutlineSubgraphs(Pass):
 
         return [Rule(None, functools.partial(self._propose, names), enters=lambda eqn: not is_new_call(eqn))]
 
-    def _propose(self, names: set[str], site: Site) -> Iterator[Rewrite]:
+    def _propose(self, names: set[str], site: Site) -> Iterator[Offer]:
         graph = site.graph
         supported = [_can_be_outlined(eqn) and bool(self.supported(eqn)) for eqn in graph.eqns]
         for nodes in partition(graph.order, supported):
@@ -62,7 +62,7 @@ class OutlineSubgraphs(Pass):
             inputs, outputs = ir.free_variables(eqns), graph.order.escaping(nodes)
             call = functools.partial(self._call, name, eqns, inputs, outputs)
             remark = f"{plural(len(eqns), 'equation')} became the call {name}"
-            yield Rewrite.replaying(call, inputs, remark, at=eqns[0], replaces=nodes, outputs=outputs)
+            yield Offer.replaying(call, inputs, remark, at=eqns[0], replaces=nodes, outputs=outputs)
 
     def _call(
         self, name: str, eqns: Sequence[ir.Eqn], inputs: list[ir.Var], outputs: list[ir.Var], outer: ir.Values

@@ -7,14 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxpasses import ir
-from jaxpasses.analysis.spans import WHOLE, Origin, Part
+from jaxpasses.analysis.demand.spans import WHOLE, Origin, Part
 from jaxpasses.passes.parts import taking
-from jaxpasses.passes.parts.cuts import Cut
-from jaxpasses.passes.parts.planning import Plan
+from jaxpasses.passes.parts.cuts import Cut, PartsPlan
 from jaxpasses.passes.parts.pricing import made_of
 
 
-def build(plan: Plan, nodes: Sequence[int], outputs: Sequence[ir.Var], values: ir.Values) -> list[Any]:
+def build(plan: PartsPlan, nodes: Sequence[int], outputs: Sequence[ir.Var], values: ir.Values) -> list[Any]:
     """The whole of `outputs`. Those of `nodes` that have no cuts run as they are."""
     store = _Store(plan, values)
     steps = [(plan.graph.eqns[node], cut) for node in nodes for cut in cuts_of(plan, node)]
@@ -26,7 +25,7 @@ def build(plan: Plan, nodes: Sequence[int], outputs: Sequence[ir.Var], values: i
     return [store.get(var, WHOLE) for var in outputs]
 
 
-def cuts_of(plan: Plan, node: int) -> list[Cut]:
+def cuts_of(plan: PartsPlan, node: int) -> list[Cut]:
     if node in plan.cuts:
         return plan.cuts[node]
     eqn = plan.graph.eqns[node]
@@ -36,7 +35,7 @@ def cuts_of(plan: Plan, node: int) -> list[Cut]:
 class _Store:
     """The parts of each value that have been traced so far."""
 
-    def __init__(self, plan: Plan, values: ir.Values) -> None:
+    def __init__(self, plan: PartsPlan, values: ir.Values) -> None:
         self._plan = plan
         self._parts: dict[ir.Var, dict[Part, Any]] = collections.defaultdict(dict)
         self._parts.update({var: {WHOLE: value} for var, value in values.items()})

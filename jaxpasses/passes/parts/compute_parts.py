@@ -16,14 +16,14 @@ from jaxpasses import ir
 from jaxpasses.analysis import families
 from jaxpasses.analysis.marks import ATTENTION_WINDOW, FLAGGED_LANES, KV_CACHE
 from jaxpasses.passes.parts import building, diagonals, readers, sorts, supports
-from jaxpasses.passes.parts.cuts import Request
-from jaxpasses.passes.parts.planning import Plan, Planner
+from jaxpasses.passes.parts.cuts import PartsPlan, Request
+from jaxpasses.passes.parts.planning import PartsPlanner
 from jaxpasses.passes.parts.pricing import Prices, cut_producers
 from jaxpasses.passes.parts.supports import Supports
-from jaxpasses.rewriting import Hazard, Pass, Proposal, Refusal, Rewrite, Rule, Site
+from jaxpasses.rewriting import Hazard, Miss, Offer, Pass, Proposal, Rule, Site
 from jaxpasses.rewriting.wording import named, plural
 from jaxpasses.targets import Gain, Target
-from jaxpasses.targets import parts as prices
+from jaxpasses.targets.prices import parts as prices
 
 _MOVING = families.VIEWS | families.WRITES | {"gather"}
 _MOST_SWEEPS = 4
@@ -61,11 +61,11 @@ def _propose(site: Site) -> Iterator[Proposal]:
         yield _refusal(node, request, site)
 
 
-def _plan(site: Site, known: Supports) -> Plan:
+def _plan(site: Site, known: Supports) -> PartsPlan:
     graph, left_whole = site.graph, set[int]()
     starts = [graph.order.node(eqn) for eqn in site.matches if eqn.primitive.name in readers.RULES]
     for _ in range(_MOST_SWEEPS):
-        plan = Planner(graph, site.target, known, left_whole).from_readers(starts)
+        plan = PartsPlanner(graph, site.target, known, left_whole).from_readers(starts)
         unprofitable = Prices(plan, site.target).unprofitable() if site.rule.min_gain else set()
         if unprofitable <= left_whole:
             break
@@ -73,7 +73,7 @@ def _plan(site: Site, known: Supports) -> Plan:
     return plan
 
 
-def _rewrites(plan: Plan, site: Site) -> Iterator[Proposal]:
+def _rewrites(plan: PartsPlan, site: Site) -> Iterator[Proposal]:
     groups = [group for group in _groups(plan) if any(_is_work(site.graph.eqns[node]) for node in group)]
     together = functools.partial(_price, plan, [node for group in groups for node in group])
     if groups and site.rule.min_gain and prices.is_negligible(together, site.share_of_program, site.target):
@@ -84,17 +84,17 @@ def _rewrites(plan: Plan, site: Site) -> Iterator[Proposal]:
             yield _rewrite(dataclasses.replace(plan, cuts={node: plan.cuts[node] for node in group}), price, site)
 
 
-def _rewrite(plan: Plan, price: Callable[[Target], Gain], site: Site) -> Proposal:
+def _rewrite(plan: PartsPlan, price: Callable[[Target], Gain], site: Site) -> Proposal:
     graph, eqns = site.graph, [site.graph.eqns[node] for node in plan.cuts]
     at = next((eqn for eqn in reversed(eqns) if eqn.primitive.name in readers.RULES), eqns[-1])
     # A backward pass reads the parts of the forward one, and the loss lies between them.
     nodes = sorted({*plan.cuts, *graph.order.between(plan.cuts)})
     if effects := [graph.eqns[node] for node in nodes if not graph.order.pure[node]]:
-        return Refusal(f"only a part is read here, but {named(effects[0])} stands between its uses", at=at)
+        return Miss(f"only a part is read here, but {named(effects[0])} stands between its uses", at=at)
     made = {var for node in nodes for var in graph.eqns[node].outvars}
     reads = ir.variables(atom for node in nodes for cut in building.cuts_of(plan, node) for atom, _ in cut.needs)
     outputs = graph.order.escaping(nodes)
-    return Rewrite.replaying(
+    return Offer.replaying(
         functools.partial(building.build, plan, nodes, outputs),
         [var for var in reads if var not in made],
         _describe(plan, site),
@@ -113,11 +113,11 @@ def _is_work(eqn: ir.Eqn) -> bool:
     return eqn.primitive.name not in _MOVING and any(ir.size(atom) > 1 for atom in (*eqn.invars, *eqn.outvars))
 
 
-def _price(plan: Plan, group: Sequence[int], target: Target) -> Gain:
+def _price(plan: PartsPlan, group: Sequence[int], target: Target) -> Gain:
     return Prices(plan, target).gain(group)
 
 
-def _groups(plan: Plan) -> list[list[int]]:
+def _groups(plan: PartsPlan) -> list[list[int]]:
     """The nodes that pass parts to each other, and so are rewritten together."""
     group_of: dict[int, list[int]] = {}
     for node in plan.cuts:
@@ -130,7 +130,7 @@ def _groups(plan: Plan) -> list[list[int]]:
     return [sorted(group) for group in {id(group): group for group in group_of.values()}.values()]
 
 
-def _describe(plan: Plan, site: Site) -> str:
+def _describe(plan: PartsPlan, site: Site) -> str:
     work = [eqn for node in plan.cuts if _is_work(eqn := site.graph.eqns[node])]
     remarks = list(dict.fromkeys(cut.remark for cuts in plan.cuts.values() for cut in cuts if cut.remark))
     largest = max(work, key=site.timing.seconds)
@@ -142,7 +142,7 @@ def _describe(plan: Plan, site: Site) -> str:
     return "; ".join(remarks)
 
 
-def _refusal(node: int, request: Request, site: Site) -> Refusal | None:
+def _refusal(node: int, request: Request, site: Site) -> Miss | None:
     eqn, parts = request.eqn, [part for part in request.wanted if part is not None]
     share = min(part.share for part in parts)
     is_served = node in site.claimed and eqn.primitive.name in ("sort", "top_k", "scan")
@@ -156,7 +156,7 @@ def _refusal(node: int, request: Request, site: Site) -> Refusal | None:
     reason = f"{'it' if mixer is eqn else named(mixer)} mixes the positions along that axis"
     if eqn.primitive.name == "sort":
         reason = sorts.obstacle(request) or "that is not near one end"
-    return Refusal(f"only {_percent(share)} of this {eqn.primitive.name} is read, but {reason}", at=eqn)
+    return Miss(f"only {_percent(share)} of this {eqn.primitive.name} is read, but {reason}", at=eqn)
 
 
 def _percent(share: float) -> str:

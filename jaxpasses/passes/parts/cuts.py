@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from jaxpasses import ir
 from jaxpasses.analysis.axes import Labels
+from jaxpasses.analysis.demand.spans import WHOLE, Origin, Part, Span
 from jaxpasses.analysis.graph import Graph
-from jaxpasses.analysis.spans import WHOLE, Origin, Part, Span
+from jaxpasses.emit.resizing import resize
 from jaxpasses.passes.parts.taking import Places
 from jaxpasses.targets import Target
 
@@ -81,7 +82,7 @@ def along_labels(request: Request) -> Cut | None:
     signature = graph.axes[eqn]
 
     def build(_: Places, *operands: Any) -> list[Any]:
-        results = graph.axes.resize(eqn, operands, scales_of(spans))
+        results = resize(graph.axes, eqn, operands, scales_of(spans))
         return [result for result, part in zip(results, request.wanted) if part is not None]
 
     made = [None if part is None else part_by(spans, labels) for part, labels in zip(request.wanted, signature.results)]
@@ -127,3 +128,19 @@ def shape_of(atom: ir.Atom, part: Part) -> list[int]:
     for axis, span in part.spans:
         sizes[axis] = sizes[axis] * span.size // span.count
     return sizes
+
+
+@dataclasses.dataclass
+class PartsPlan:
+    """What runs on parts in one body.
+
+    Attributes:
+        cuts: By node, the code for each of its parts. A node with none no longer runs.
+        stops: The nodes that give more than is wanted of them, since they mix positions.
+        sparse: The nodes whose results are made only where they are not zero.
+    """
+
+    graph: Graph
+    cuts: dict[int, list[Cut]] = dataclasses.field(default_factory=dict)
+    stops: dict[int, Request] = dataclasses.field(default_factory=dict)
+    sparse: set[int] = dataclasses.field(default_factory=set)

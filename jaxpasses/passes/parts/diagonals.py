@@ -15,15 +15,17 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxpasses import ir
-from jaxpasses.analysis.axes import Signature, contract
+from jaxpasses.analysis.axes import Signature
 from jaxpasses.analysis.counting import count_of
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.marks import OWN_TEST
-from jaxpasses.analysis.parts import spread
+from jaxpasses.analysis.masks.zeros import zero_where
 from jaxpasses.analysis.views import Step
+from jaxpasses.emit.moving import contract
+from jaxpasses.emit.parts import spread
 from jaxpasses.passes.parts.supports import is_plain
-from jaxpasses.rewriting import Hazard, Proposal, Rewrite, Site
-from jaxpasses.targets import parts as prices
+from jaxpasses.rewriting import Hazard, Offer, Proposal, Site
+from jaxpasses.targets.prices import parts as prices
 
 
 class Diagonal(NamedTuple):
@@ -62,7 +64,7 @@ def read_diagonal(eqn: ir.Eqn, site: Site) -> Proposal:
         if is_product and kept in signature.operands[1 - side]:
             continue
         build = functools.partial(_scaling if is_product else _sum, eqn, signature, side, diagonal)
-        return Rewrite(
+        return Offer(
             build,
             eqn.invars,
             "a product with a diagonal matrix became a scaling" if is_product else "this sum reads only the diagonal",
@@ -78,7 +80,7 @@ def _diagonal_of(atom: ir.Atom, graph: Graph) -> Diagonal | None:
         return None
     own = graph.view(atom, Step.SPREAD)
     masks = [] if own.negated or not graph.range(atom).is_flag else [(own.source, own.axes, False)]
-    for zero in graph.zero_where(atom):
+    for zero in zero_where(atom, graph):
         flags = graph.view(zero.operand, Step.SPREAD).source
         if zero.along(atom) and zero.flag is graph.terms[flags]:
             masks.append((flags, zero.along(atom), zero.multiplied))

@@ -10,8 +10,8 @@ from jax import lax
 
 from jaxpasses import ir
 from jaxpasses.analysis.counting import count_of
+from jaxpasses.analysis.demand.spans import Origin, Part, Span
 from jaxpasses.analysis.graph import Graph
-from jaxpasses.analysis.spans import Origin, Part, Span
 from jaxpasses.analysis.views import Step
 
 _MODES = lax.GatherScatterMode.CLIP, lax.GatherScatterMode.FILL_OR_DROP, lax.GatherScatterMode.PROMISE_IN_BOUNDS

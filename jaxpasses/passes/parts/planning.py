@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
@@ -11,55 +10,40 @@ from jax import lax
 
 from jaxpasses import ir
 from jaxpasses.analysis import effects
-from jaxpasses.analysis.demand import Demand
+from jaxpasses.analysis.demand.spans import WHOLE, Part, hull
+from jaxpasses.analysis.demand.walk import Demand
 from jaxpasses.analysis.graph import Graph
-from jaxpasses.analysis.spans import WHOLE, Part, hull
+from jaxpasses.emit.branching import branch_number
 from jaxpasses.passes.parts import cuts, readers, scans, shifts, sorts, supports, taking
-from jaxpasses.passes.parts.cuts import Cut, CutRule, Request, Wanted
+from jaxpasses.passes.parts.cuts import Cut, CutRule, PartsPlan, Request, Wanted
 from jaxpasses.passes.parts.pricing import Prices
 from jaxpasses.passes.parts.supports import Supports
-from jaxpasses.rewriting.branching import branch_number
-from jaxpasses.targets import Target, hoisting
-from jaxpasses.targets.parts import LARGEST_SHARE, MOST_PIECES
+from jaxpasses.targets import Target
+from jaxpasses.targets.model import hoisting
+from jaxpasses.targets.prices.parts import LARGEST_SHARE, MOST_PIECES
 
 
-@dataclasses.dataclass
-class Plan:
-    """What runs on parts in one body.
-
-    Attributes:
-        cuts: By node, the code for each of its parts. A node with none no longer runs.
-        stops: The nodes that give more than is wanted of them, since they mix positions.
-        sparse: The nodes whose results are made only where they are not zero.
-    """
-
-    graph: Graph
-    cuts: dict[int, list[Cut]] = dataclasses.field(default_factory=dict)
-    stops: dict[int, Request] = dataclasses.field(default_factory=dict)
-    sparse: set[int] = dataclasses.field(default_factory=set)
-
-
-class Planner:
+class PartsPlanner:
     def __init__(self, graph: Graph, target: Target, known: Supports, left_whole: Collection[int] = ()) -> None:
         self._graph, self._target, self._supports, self._left_whole = graph, target, known, left_whole
         self._demand = Demand[Part](graph.order)
         self._returned: Collection[ir.Var] = graph.order.results
         self._done_once = hoisting.done_once(graph)
-        self._plan = Plan(graph)
+        self._plan = PartsPlan(graph)
 
-    def from_readers(self, nodes: Iterable[int]) -> Plan:
+    def from_readers(self, nodes: Iterable[int]) -> PartsPlan:
         order = self._graph.order
         for node in (*nodes, *(node for var in self._supports for node in (order.node_of[var], *order.readers[var]))):
             self._demand.visit(node)
         return self._sweep()
 
-    def from_results(self, wanted: Wanted) -> Plan:
+    def from_results(self, wanted: Wanted) -> PartsPlan:
         self._returned = ()
         for atom, part in zip(self._graph.jaxpr.outvars, wanted):
             self._demand.ask(atom, WHOLE if part is None else part)
         return self._sweep()
 
-    def _sweep(self) -> Plan:
+    def _sweep(self) -> PartsPlan:
         graph, demand = self._graph, self._demand
         for node in demand:
             eqn = graph.eqns[node]
@@ -172,7 +156,9 @@ def _cond(request: Request) -> Cut | None:
         return cut
     if len({origin.indices for part in wanted if part for origin in part.origins if origin.dims}) > 1:
         return cut
-    inner = [Planner(request.graph.enter(body), request.target, {}).from_results(wanted) for body in ir.bodies(eqn)]
+    inner = [
+        PartsPlanner(request.graph.enter(body), request.target, {}).from_results(wanted) for body in ir.bodies(eqn)
+    ]
 
     def branch(jaxpr: ir.Jaxpr, places: taking.Places, *operands: Any) -> list[Any]:
         results = zip(ir.evaluate(jaxpr, operands), wanted)

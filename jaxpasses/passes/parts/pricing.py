@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from typing import TYPE_CHECKING
 
 from jaxpasses import ir
-from jaxpasses.analysis.spans import WHOLE, Part
+from jaxpasses.analysis.demand.spans import WHOLE, Part
+from jaxpasses.passes.parts.cuts import PartsPlan
 from jaxpasses.targets import Gain, Target
-from jaxpasses.targets import parts as prices
-
-if TYPE_CHECKING:
-    from jaxpasses.passes.parts.planning import Plan
+from jaxpasses.targets.prices import parts as prices
 
 
-def made_of(plan: Plan, atom: ir.Atom) -> list[Part]:
+def made_of(plan: PartsPlan, atom: ir.Atom) -> list[Part]:
     """The parts of a value that will be at hand."""
     node = plan.graph.order.node_of.get(atom) if isinstance(atom, ir.Var) else None
     if node not in plan.cuts:
@@ -23,7 +20,7 @@ def made_of(plan: Plan, atom: ir.Atom) -> list[Part]:
     return [part for cut in plan.cuts[node] if (part := cut.made[result]) is not None]
 
 
-def cut_producers(plan: Plan, node: int) -> Iterator[int]:
+def cut_producers(plan: PartsPlan, node: int) -> Iterator[int]:
     """The nodes whose results this one reads, and which no longer give them whole."""
     for var in ir.variables(plan.graph.eqns[node].invars):
         if WHOLE not in made_of(plan, var):
@@ -31,7 +28,7 @@ def cut_producers(plan: Plan, node: int) -> Iterator[int]:
 
 
 class Prices:
-    def __init__(self, plan: Plan, target: Target) -> None:
+    def __init__(self, plan: PartsPlan, target: Target) -> None:
         self._plan, self._target, self._graph = plan, target, plan.graph
         self._timing = target.timing(plan.graph.jaxpr)
 

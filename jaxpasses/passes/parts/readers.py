@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxpasses import ir
-from jaxpasses.analysis.spans import WHOLE, Part, Span
+from jaxpasses.analysis.demand.spans import WHOLE, Part, Span
 from jaxpasses.passes.parts import origins
 from jaxpasses.passes.parts.cuts import Cut, CutRule, Request, along_labels
 from jaxpasses.passes.parts.taking import Places

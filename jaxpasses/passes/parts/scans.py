@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxpasses import ir
-from jaxpasses.analysis.spans import WHOLE, Part, Span
+from jaxpasses.analysis.demand.spans import WHOLE, Part, Span
 from jaxpasses.passes.parts import cuts, taking
 from jaxpasses.passes.parts.cuts import Cut, Request
 from jaxpasses.passes.parts.taking import Places, first
-from jaxpasses.targets import parts as prices
+from jaxpasses.targets.prices import parts as prices
 
 
 def fewer_rows(request: Request) -> Cut | None:

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxpasses import ir
+from jaxpasses.analysis.demand.spans import WHOLE, Part, Span
 from jaxpasses.analysis.identities import identity
-from jaxpasses.analysis.spans import WHOLE, Part, Span
+from jaxpasses.emit.resizing import resize
 from jaxpasses.passes.parts import cuts
 from jaxpasses.passes.parts.cuts import Cut, CutRule, Request
 from jaxpasses.passes.parts.taking import Places, positions, where_inside
@@ -238,7 +239,7 @@ def _convolution(request: Request) -> Cut | None:
 
     def build(places: Places, part: Any, kernel: Any) -> list[Any]:
         operands = _masked(part, sources, places, jnp.zeros((), part.dtype)), kernel
-        return graph.axes.resize(narrowed, operands, cuts.scales_of(spans))
+        return resize(graph.axes, narrowed, operands, cuts.scales_of(spans))
 
     made = cuts.part_by(spans, graph.axes[eqn].results[0]).having(spatial)
     return Cut([made], [(operand, asked.having(_spans(sources))), kernel], build)

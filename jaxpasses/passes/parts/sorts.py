@@ -12,14 +12,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxpasses import ir
+from jaxpasses.analysis.demand.spans import Part, Span
 from jaxpasses.analysis.marks import OWN_TEST
-from jaxpasses.analysis.spans import Part, Span
 from jaxpasses.passes.parts import cuts
 from jaxpasses.passes.parts.cuts import Cut, CutRule, Request
 from jaxpasses.passes.parts.taking import Places
-from jaxpasses.rewriting import Proposal, Rewrite, Site
-from jaxpasses.targets import parts as prices
-from jaxpasses.targets import releases
+from jaxpasses.rewriting import Offer, Proposal, Site
+from jaxpasses.targets.model import releases
+from jaxpasses.targets.prices import parts as prices
 
 
 def _sort(request: Request) -> Cut | None:
@@ -117,7 +117,7 @@ def keep_fast(eqn: ir.Eqn, site: Site) -> Proposal:
         return [lax.reduce_precision(values, 8, 23), jnp.minimum(indices, keys.shape[axis] - 1)]
 
     remark = "kept XLA from turning this sliced top_k into a full sort"
-    return Rewrite(shielded, [keys], remark, price=lambda target: prices.shielding(eqn, target))
+    return Offer(shielded, [keys], remark, price=lambda target: prices.shielding(eqn, target))
 
 
 RULES: dict[str, CutRule] = {"sort": _sort, "top_k": _top_k}

@@ -12,15 +12,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxpasses import ir
-from jaxpasses.analysis.axes import contract
+from jaxpasses.analysis.demand.spans import WHOLE, Part, Span, hull
 from jaxpasses.analysis.graph import Graph
-from jaxpasses.analysis.spans import WHOLE, Part, Span, hull
-from jaxpasses.analysis.vanishing import vanishing_results
+from jaxpasses.analysis.masks.vanishing import vanishing_results
+from jaxpasses.emit.moving import contract
 from jaxpasses.passes.parts import cuts, origins, shifts, taking
 from jaxpasses.passes.parts.cuts import Cut
 from jaxpasses.passes.parts.readers import in_bounds
 from jaxpasses.passes.parts.taking import Places
-from jaxpasses.targets.parts import LARGEST_SHARE
+from jaxpasses.targets.prices.parts import LARGEST_SHARE
 
 # For some values, the part outside which they are zero.
 Supports = Mapping[ir.Var, Part]

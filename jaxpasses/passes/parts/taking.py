@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxpasses import ir
-from jaxpasses.analysis.spans import WHOLE, Origin, Part, Span
+from jaxpasses.analysis.demand.spans import WHOLE, Origin, Part, Span
 
 # The value of each origin. For one row they are scalars; otherwise each has an axis for each of its dims.
 Places = Mapping[Origin, Any]

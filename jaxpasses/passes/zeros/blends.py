@@ -13,12 +13,14 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from jaxpasses import ir
-from jaxpasses.analysis import masks
 from jaxpasses.analysis.graph import Graph
+from jaxpasses.analysis.masks import finding
+from jaxpasses.analysis.masks.zeros import zero_where
+from jaxpasses.emit import restricted
 from jaxpasses.passes.zeros.hot_rows import HotRows
-from jaxpasses.rewriting import Hazard, Proposal, Rewrite, Site
+from jaxpasses.rewriting import Hazard, Offer, Proposal, Site
 from jaxpasses.rewriting.wording import plural
-from jaxpasses.targets import one_hots
+from jaxpasses.targets.prices import one_hots
 
 
 class _Blend(NamedTuple):
@@ -44,10 +46,10 @@ def write_blend(eqn: ir.Eqn, site: Site) -> Proposal:
 
     def build(values: ir.Values) -> Any:
         rows, is_real = hot.indices(values)
-        return rows.put_real(values[old], hot.axes, part.on_rows(values, rows)[0], is_real, adds=blend.adds)
+        return rows.put_real(values[old], hot.axes, restricted.on_rows(part, values, rows)[0], is_real, adds=blend.adds)
 
     drops_nan = eqn.primitive.name != "select_n" and ir.has_dtype(result, jnp.inexact)
-    return Rewrite.replaying(
+    return Offer.replaying(
         build,
         [old, hot.found.ids, *part.inputs()],
         f"this blend of {ir.size(result)} elements became a write of {plural(ir.size(result) // hot.width, 'element')}",
@@ -60,14 +62,14 @@ def _selected(select: ir.Eqn, graph: Graph) -> _Blend | None:
     if len(select.invars) != 3 or not ir.shape(select.invars[0]):
         return None
     for case in (1, 0):
-        if (placed := masks.taking_case(select, case, graph)) and (hot := HotRows.of(*placed, graph)):
+        if (placed := finding.taking_case(select, case, graph)) and (hot := HotRows.of(*placed, graph)):
             return _Blend(select.invars[2 - case], select.invars[1 + case], hot)
     return None
 
 
 def _added(total: ir.Eqn, graph: Graph) -> _Blend | None:
     for kept, new in (total.invars, total.invars[::-1]):
-        if hot := HotRows.masking(new, graph.zero_where(new), graph):
+        if hot := HotRows.masking(new, zero_where(new, graph), graph):
             old = _cleared(kept, hot, graph)
             return _Blend(kept, new, hot, adds=True) if old is None else _Blend(old, new, hot)
     return None
@@ -79,7 +81,7 @@ def _cleared(atom: ir.Atom, hot: HotRows, graph: Graph) -> ir.Atom | None:
     if eqn and eqn.primitive.name == "mul":
         for old, flags in (eqn.invars, eqn.invars[::-1]):
             is_flags = isinstance(flags, ir.Var) and graph.range(flags).is_flag and not graph.terms[flags].uniform
-            if is_flags and masks.flags_in(flags, graph, negated=True) == (hot.mask, hot.axes):
+            if is_flags and finding.flags_in(flags, graph, negated=True) == (hot.mask, hot.axes):
                 return old
     blend = _selected(eqn, graph) if eqn and eqn.primitive.name == "select_n" else None
     if blend and (blend.hot.mask, blend.hot.axes) == (hot.mask, hot.axes) and graph.constant(blend.new) == 0:

@@ -14,11 +14,11 @@ from jax import lax
 
 from jaxpasses import ir
 from jaxpasses.analysis.marks import FLAGGED_ROWS
-from jaxpasses.analysis.maskings import Ties
-from jaxpasses.analysis.parts import Rows, list_flagged, only_flagged, reading_order, zeros_for_sums
+from jaxpasses.analysis.masks.placement import Ties
+from jaxpasses.emit.parts import Rows, list_flagged, only_flagged, reading_order, zeros_for_sums
 from jaxpasses.passes.zeros import cuts
 from jaxpasses.passes.zeros.grids import position
-from jaxpasses.passes.zeros.planning import Plan, Stage
+from jaxpasses.passes.zeros.planning import RowsPlan, Stage
 
 
 class _State(NamedTuple):
@@ -35,7 +35,7 @@ class Chunks:
         most: A bound on the number of chunks, if the plan keeps products.
     """
 
-    plan: Plan
+    plan: RowsPlan
     size: int
     most: int
 

@@ -11,11 +11,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxpasses import ir
-from jaxpasses.analysis import families, maskings
-from jaxpasses.analysis.axes import Labels, contract
+from jaxpasses.analysis import families
+from jaxpasses.analysis.axes import Labels
 from jaxpasses.analysis.graph import Graph
-from jaxpasses.analysis.maskings import Masking, Ties, positions
+from jaxpasses.analysis.masks import placement
+from jaxpasses.analysis.masks.placement import Masking, Ties, positions
 from jaxpasses.analysis.views import Step
+from jaxpasses.emit.moving import contract
+from jaxpasses.emit.resizing import resize
 from jaxpasses.passes.zeros.grids import Grid
 
 SUMS = frozenset({"conv_general_dilated", "dot_general", "reduce_sum"})
@@ -28,7 +31,7 @@ Part = tuple[ir.Atom, Ties]
 
 
 @dataclasses.dataclass(frozen=True)
-class Cut:
+class GridCut:
     """Where the grid lies in the values of an equation.
 
     Attributes:
@@ -54,7 +57,7 @@ class Cut:
         return positions(self.results[0]) < grid.size
 
 
-def cut(eqn: ir.Eqn, place: int, ties: Ties, grid: Grid, graph: Graph) -> Cut | None:
+def cut(eqn: ir.Eqn, place: int, ties: Ties, grid: Grid, graph: Graph) -> GridCut | None:
     """Cut an equation so that one of its values has these ties. Its operands are numbered first, then its results."""
     atoms, inputs = [*eqn.invars, *eqn.outvars], len(eqn.invars)
     if not all(ir.is_unsharded(atom) and ir.has_static_shape(atom) and ir.size(atom) for atom in atoms):
@@ -70,20 +73,22 @@ def cut(eqn: ir.Eqn, place: int, ties: Ties, grid: Grid, graph: Graph) -> Cut | 
     return found if is_typed and all(isinstance(atom, ir.Var) for atom in parts) else None
 
 
-def _shifted(eqn: ir.Eqn, ties: Ties, grid: Grid, graph: Graph) -> Cut | None:
+def _shifted(eqn: ir.Eqn, ties: Ties, grid: Grid, graph: Graph) -> GridCut | None:
     if eqn.params.get("dimensions") is not None:
         return None
     # No flags are joined on the way, so the mask may as well have just these.
     exact = dataclasses.replace(grid.mask, shape=(grid.size,), hot=None, is_chosen=False)
-    before = maskings.across(Masking(exact, ties), eqn, len(eqn.invars), 0, graph)
+    before = placement.across(Masking(exact, ties), eqn, len(eqn.invars), 0, graph)
     own = grid.covered_by(Masking(grid.mask, before.ties, grid.picks)) if before else None
-    return None if own is None else Cut(eqn, [(eqn.invars[0], own), *((atom, ()) for atom in eqn.invars[1:])], [ties])
+    return (
+        None if own is None else GridCut(eqn, [(eqn.invars[0], own), *((atom, ()) for atom in eqn.invars[1:])], [ties])
+    )
 
 
-def _labelled(eqn: ir.Eqn, place: int, ties: Ties, grid: Grid, graph: Graph) -> Cut | None:
+def _labelled(eqn: ir.Eqn, place: int, ties: Ties, grid: Grid, graph: Graph) -> GridCut | None:
     signature, atoms = graph.axes[eqn], [*eqn.invars, *eqn.outvars]
     labels = [*signature.operands, *signature.results]
-    tied = maskings.by_label(ties, atoms[place], labels[place], signature.blocks)
+    tied = placement.by_label(ties, atoms[place], labels[place], signature.blocks)
     if positions(tied.values()) < grid.size:
         return None
     for atom, names in zip(atoms, labels):
@@ -108,10 +113,10 @@ def _labelled(eqn: ir.Eqn, place: int, ties: Ties, grid: Grid, graph: Graph) -> 
         view = graph.view(atom, Step.TRANSPOSE if eqn.primitive.name == "dot_general" and is_shared else Step.NONE)
         operand_labels.append(tuple(view.labels(names)))
         operands.append((view.source, ties_of(operand_labels[-1])))
-    return Cut(eqn, operands, list(map(ties_of, signature.results)), operand_labels, leads[0] if leads else None)
+    return GridCut(eqn, operands, list(map(ties_of, signature.results)), operand_labels, leads[0] if leads else None)
 
 
-def apply(cut: Cut, operands: Sequence[Any], grid: Grid, chunk: int, graph: Graph) -> list[Any]:
+def apply(cut: GridCut, operands: Sequence[Any], grid: Grid, chunk: int, graph: Graph) -> list[Any]:
     """Run the equation on parts. A part lacks its value's tied axes, and has the rows first if it has any."""
     eqn, name = cut.eqn, cut.eqn.primitive.name
     if name in _SHIFTING:
@@ -134,7 +139,7 @@ def _of_part(labels: Labels, ties: Ties, grid: Grid) -> list[Hashable]:
     return [_ROW] * grid.has_rows(ties) + [label for label, tie in zip(labels, ties) if not tie]
 
 
-def _like_result(value: Any, operand: Part, cut: Cut, grid: Grid) -> Any:
+def _like_result(value: Any, operand: Part, cut: GridCut, grid: Grid) -> Any:
     """An operand that is stretched has axes of size 1 where the result has ties."""
     (atom, ties), (result,) = operand, cut.results
     if not ir.shape(atom):
@@ -143,7 +148,7 @@ def _like_result(value: Any, operand: Part, cut: Cut, grid: Grid) -> Any:
     return lax.reshape(value, [*rows, *(size for size, tie in zip(ir.shape(atom), result) if not tie)])
 
 
-def _resized(cut: Cut, operands: Sequence[Any], chunk: int, graph: Graph) -> list[Any]:
+def _resized(cut: GridCut, operands: Sequence[Any], chunk: int, graph: Graph) -> list[Any]:
     """The rows go where the leading label lies, and the other tied axes get size 1."""
     signature, scales = graph.axes[cut.eqn], {}
 
@@ -162,15 +167,15 @@ def _resized(cut: Cut, operands: Sequence[Any], chunk: int, graph: Graph) -> lis
     for labels, ties in zip([*cut.labels, *signature.results], [*operand_ties, *cut.results]):
         for label in (label for label, tie in zip(labels, ties) if tie and label is not None):
             scales[label] = Fraction(chunk if label == cut.lead else 1, signature.blocks[label])
-    results = graph.axes.resize(cut.eqn, list(map(with_axes, operands, cut.labels, operand_ties)), scales)
+    results = resize(graph.axes, cut.eqn, list(map(with_axes, operands, cut.labels, operand_ties)), scales)
     return list(map(without_axes, results, signature.results, cut.results))
 
 
-def _single(labels: Labels, ties: Ties, cut: Cut) -> list[int]:
+def _single(labels: Labels, ties: Ties, cut: GridCut) -> list[int]:
     return [axis for axis, tie in enumerate(ties) if tie and labels[axis] != cut.lead]
 
 
-def _shift(cut: Cut, operands: Sequence[Any], rows: int | None) -> Any:
+def _shift(cut: GridCut, operands: Sequence[Any], rows: int | None) -> Any:
     eqn, (ties,) = cut.eqn, cut.results
 
     def untied(each: Sequence[Any], for_rows: Any) -> list[Any]:

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxpasses import ir
-from jaxpasses.analysis.maskings import Masking, Tie, Ties, positions
-from jaxpasses.analysis.masks import Mask
+from jaxpasses.analysis.masks.finding import Compared, Mask
+from jaxpasses.analysis.masks.placement import Masking, Tie, Ties, positions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Grid:
     def flags(self, values: ir.Values, exceptions: Iterable[tuple[ir.Var, Ties]]) -> Any:
         """A matrix of groups by rows."""
         mask = self.mask
-        flags, everywhere = jnp.ravel(mask.compute(values[mask.source])), lax.iota(jnp.int32, mask.size)
+        flags, everywhere = jnp.ravel(_flags_of(mask, values[mask.source])), lax.iota(jnp.int32, mask.size)
         for var, ties in exceptions:
             flags |= (values[var] != 0)[tuple(position(tie, everywhere) if tie else 0 for tie in ties)]
         kept = [*filter(None, [self.group]), *self._row_spans()]
@@ -121,3 +121,13 @@ def _merged(ties: Iterable[Tie]) -> tuple[Tie, ...]:
         else:
             spans.append(Tie(tie.stride, tie.size))
     return tuple(reversed(spans))
+
+
+def _flags_of(mask: Mask, source: Any) -> Any:
+    if isinstance(mask.reading, Compared):
+        return source == mask.reading.number if mask.reading.is_equal else source != mask.reading.number
+    sizes, partners = mask.reading
+    batched, indexed = tuple(range(len(partners))), tuple(range(len(partners), len(sizes)))
+    numbers = ir.Indexing((), indexed, indexed, batched, partners).for_scatter()
+    # An index that is out of range marks the nearest position, which covers every mode.
+    return lax.scatter(jnp.zeros(sizes, bool), source, jnp.ones(source.shape[:-1], bool), numbers, mode="clip")

@@ -12,12 +12,12 @@ from jax import lax
 
 from jaxpasses import ir
 from jaxpasses.analysis import counting, families
+from jaxpasses.analysis.demand.restriction import Restriction, restrict
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.marks import IN_RANGE
-from jaxpasses.analysis.masks import Mask
-from jaxpasses.analysis.parts import Rows
-from jaxpasses.analysis.restriction import Restriction
-from jaxpasses.analysis.zeros import Zero
+from jaxpasses.analysis.masks.finding import Mask
+from jaxpasses.analysis.masks.zeros import Zero
+from jaxpasses.emit.parts import Rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +83,8 @@ class HotRows:
     def part_of(self, atom: ir.Atom, graph: Graph) -> Restriction:
         """How to compute a value on these rows, without the elementwise work on all others."""
         varying = ir.varying_axes(self.found.ids)
-        return graph.restrict(
+        return restrict(
+            graph,
             [(atom, self.axes)],
             self.mask.shape,
             may_repeat=lambda node, _: graph.eqns[node].primitive.name in families.FUSIBLE,

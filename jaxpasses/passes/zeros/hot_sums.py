@@ -15,13 +15,16 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxpasses import ir
-from jaxpasses.analysis.axes import Signature, contract
+from jaxpasses.analysis.axes import Signature
+from jaxpasses.analysis.demand.restriction import Restriction
 from jaxpasses.analysis.marks import IN_RANGE
-from jaxpasses.analysis.parts import Rows, only_flagged, zeros_for_sums
-from jaxpasses.analysis.restriction import Restriction
+from jaxpasses.analysis.masks.zeros import zeros_of
+from jaxpasses.emit import restricted
+from jaxpasses.emit.moving import contract
+from jaxpasses.emit.parts import Rows, only_flagged, zeros_for_sums
 from jaxpasses.passes.zeros.hot_rows import HotRows
-from jaxpasses.rewriting import Hazard, Proposal, Rewrite, Site
-from jaxpasses.targets import one_hots
+from jaxpasses.rewriting import Hazard, Offer, Proposal, Site
+from jaxpasses.targets.prices import one_hots
 
 _ROW = "row"
 
@@ -34,7 +37,7 @@ def index_sum(eqn: ir.Eqn, site: Site) -> Proposal:
         return None
     if ir.has_algorithm(eqn):
         return None
-    for side, zeros in enumerate(graph.zeros.of_operands(eqn, graph)):
+    for side, zeros in enumerate(zeros_of(graph).of_operands(eqn, graph)):
         if (hot := HotRows.masking(eqn.invars[side], zeros, graph)) is None:
             continue
         is_flags = any(zero.origin is eqn and zero.key == hot.mask for zero in zeros)
@@ -48,7 +51,7 @@ def index_sum(eqn: ir.Eqn, site: Site) -> Proposal:
             *(found.part.inputs() if found.part else ()),
         ]
         what = "a scatter-add" if found.scatters else "a gather"
-        return Rewrite.replaying(
+        return Offer.replaying(
             found.build,
             reads,
             f"this {eqn.primitive.name} over a one-hot axis of {hot.width} became {what}",
@@ -77,10 +80,10 @@ class _HotSum:
     def scatters(self) -> bool:
         return self.labels[self.hot.hot] in self.signature.results[0]
 
-    def moved_shapes(self) -> list[one_hots.Row]:
+    def moved_shapes(self) -> list[one_hots.IndexedRow]:
         """What one row holds of each value that has an axis of the mask."""
         values = zip([*self.eqn.invars, *self.eqn.outvars], [*self.signature.operands, *self.signature.results])
-        return [one_hots.Row(atom, [name in self.labels for name in names]) for atom, names in values]
+        return [one_hots.IndexedRow(atom, [name in self.labels for name in names]) for atom, names in values]
 
     def build(self, values: ir.Values) -> list[Any]:
         rows, is_real = self.hot.indices(values)
@@ -114,7 +117,7 @@ class _HotSum:
         own_names: list[Hashable] = [_ROW, *(name for name in own if name not in self.labels)]
         if self.part:
             with IN_RANGE.scope():
-                (factor,) = self.part.on_rows(values, rows)
+                (factor,) = restricted.on_rows(self.part, values, rows)
         else:
             atom = eqn.invars[self.side]
             sizes = [size for name, size in zip(own, ir.shape(atom)) if name not in self.labels]

@@ -7,11 +7,13 @@ import enum
 from collections.abc import Iterable, Iterator
 
 from jaxpasses import ir
-from jaxpasses.analysis import effects, families, maskings, masks
+from jaxpasses.analysis import effects, families
 from jaxpasses.analysis.graph import Graph
-from jaxpasses.analysis.maskings import Masking
-from jaxpasses.analysis.masks import Mask
-from jaxpasses.analysis.vanishing import PRODUCTS
+from jaxpasses.analysis.masks import finding, placement
+from jaxpasses.analysis.masks.finding import Mask
+from jaxpasses.analysis.masks.placement import Masking
+from jaxpasses.analysis.masks.vanishing import PRODUCTS
+from jaxpasses.analysis.masks.zeros import zero_where, zeros_of
 
 # Given zeros in the place of an operand, these make no NaN that they did not make before.
 _TAME = (families.VIEWS | PRODUCTS).union("add add_any convert_element_type neg reduce_sum select_n sub".split())
@@ -89,7 +91,7 @@ class Needs:
                 continue
             each.append(found := {})
             for mask, need in self[var].items():
-                if masking := maskings.across(need.masking, eqn, len(eqn.invars) + i, position, graph):
+                if masking := placement.across(need.masking, eqn, len(eqn.invars) + i, position, graph):
                     takes_anything = need.rest == Rest.ANYTHING and not effects.may_hang(eqn)
                     found[mask] = Need(masking, need.rest if is_tame or takes_anything else Rest.UNCHANGED)
         return _common(each)
@@ -98,18 +100,18 @@ class Needs:
 def _made_by(eqn: ir.Eqn, position: int, graph: Graph) -> Iterator[Need]:
     name, operand = eqn.primitive.name, eqn.invars[position]
     if name in PRODUCTS or (name == "div" and position == 1 and ir.is_backward(eqn)):
-        for zero in graph.zeros.of_operands(eqn, graph)[1 - position]:
-            if zero.masking and (masking := maskings.across(zero.masking, eqn, 1 - position, position, graph)):
+        for zero in zeros_of(graph).of_operands(eqn, graph)[1 - position]:
+            if zero.masking and (masking := placement.across(zero.masking, eqn, 1 - position, position, graph)):
                 yield Need(masking, Rest.UNCHANGED if name == "div" else Rest.ZEROS)
     elif name == "select_n" and position and ir.shape(eqn.invars[0]) and ir.shape(operand):
-        if masking := Masking.of(masks.taking_case(eqn, position - 1, graph), operand):
+        if masking := Masking.of(finding.taking_case(eqn, position - 1, graph), operand):
             yield Need(masking, Rest.ANYTHING)
-    elif name == "gather" and position == 0 and (masking := Masking.of(masks.named_by(eqn, graph), operand)):
+    elif name == "gather" and position == 0 and (masking := Masking.of(finding.named_by(eqn, graph), operand)):
         yield Need(masking, Rest.ANYTHING)
     elif (name, position) in _STEERING:
-        for zero in graph.zero_where(eqn.outvars[0]):
+        for zero in zero_where(eqn.outvars[0], graph):
             if zero.masking and zero.origin is not eqn:
-                masking = maskings.across(zero.masking, eqn, len(eqn.invars), position, graph)
+                masking = placement.across(zero.masking, eqn, len(eqn.invars), position, graph)
                 yield from [Need(masking, Rest.ANYTHING)] if masking else []
 
 

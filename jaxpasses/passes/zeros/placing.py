@@ -11,19 +11,19 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxpasses import ir
+from jaxpasses.analysis.demand.regions import with_expansions
 from jaxpasses.analysis.marks import ALL_LANES
-from jaxpasses.analysis.regions import with_expansions
+from jaxpasses.emit.masked_writes import all_finite
 from jaxpasses.passes.zeros.chunks import Chunks
 from jaxpasses.passes.zeros.planning import Stage
 from jaxpasses.passes.zeros.pricing import Priced
-from jaxpasses.rewriting import Hazard, Proposal, Refusal, Rewrite, Site
-from jaxpasses.rewriting.masking import all_finite
+from jaxpasses.rewriting import Hazard, Miss, Offer, Proposal, Site
 from jaxpasses.rewriting.wording import named, plural
 
 _HAZARDS = Hazard.DROPS_NAN | Hazard.INDEXES | Hazard.BRANCHES | Hazard.NO_DERIVATIVE
 
 
-def in_stages(priced: Priced, site: Site) -> Rewrite:
+def in_stages(priced: Priced, site: Site) -> Offer:
     """Each stage takes the place of its own work, and whatever lies between them stays."""
     plan, chunks = priced.plan, Chunks(priced.plan, priced.chunk, priced.possible_chunks)
 
@@ -34,7 +34,7 @@ def in_stages(priced: Priced, site: Site) -> Rewrite:
     for stage in plan.stages:
         nodes = [node for node in stage.nodes if node not in replaced]
         replaced.update(nodes)
-        part = Rewrite.replaying(
+        part = Offer.replaying(
             functools.partial(build, stage),
             [*plan.flag_sources, *chunks.reads(stage)],
             at=_slowest(nodes, site),
@@ -55,7 +55,7 @@ def under_a_branch(priced: Priced, site: Site) -> Proposal:
     if not set(nodes).isdisjoint(graph.order.producers(plan.flag_sources)):
         return None
     if effect := next((graph.eqns[node] for node in nodes if not graph.order.pure[node]), None):
-        return Refusal(f"only flagged rows of this work count, but {named(effect)} stands in its midst", at=at)
+        return Miss(f"only flagged rows of this work count, but {named(effect)} stands in its midst", at=at)
 
     after = graph.order.descendants(nodes)
     late = [var for var in plan.beside if graph.order.node_of.get(var) in after]
@@ -68,7 +68,7 @@ def under_a_branch(priced: Priced, site: Site) -> Proposal:
     awaited = [*plan.flag_sources, *branch.early]
     reads = [*awaited, *ir.free_variables(eqns), *ir.free_variables(branch.original)]
     reads += [var for stage in plan.stages for var, _ in stage.taken]
-    return Rewrite.replaying(
+    return Offer.replaying(
         branch.build,
         [var for var in reads if var not in made],
         f"{_describe(priced, site)}, when up to {min(most * priced.chunk, plan.grid.size)} are flagged",

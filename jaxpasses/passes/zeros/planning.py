@@ -11,13 +11,14 @@ import jax.numpy as jnp
 
 from jaxpasses import ir
 from jaxpasses.analysis.graph import Graph
-from jaxpasses.analysis.maskings import Masking, Tie, Ties
-from jaxpasses.analysis.masks import Mask
+from jaxpasses.analysis.masks.finding import Mask
+from jaxpasses.analysis.masks.placement import Masking, Tie, Ties
+from jaxpasses.analysis.masks.zeros import zero_where, zeros_of
 from jaxpasses.passes.zeros import cuts
-from jaxpasses.passes.zeros.cuts import Cut, Part
+from jaxpasses.passes.zeros.cuts import GridCut, Part
 from jaxpasses.passes.zeros.grids import Grid
 from jaxpasses.passes.zeros.needs import Needs, Rest
-from jaxpasses.targets.rows import is_worth_keeping
+from jaxpasses.targets.prices.rows import is_worth_keeping
 
 # Work on values with so few elements for each flag, such as the gates themselves, is left whole where it can be.
 _FEW_ELEMENTS = 4
@@ -37,14 +38,14 @@ class Stage:
 
     level: int
     nodes: Sequence[int]
-    steps: Sequence[Cut]
+    steps: Sequence[GridCut]
     outputs: Sequence[tuple[ir.Var, Ties]]
     taken: Sequence[tuple[ir.Var, Ties]]
     loaded: Sequence[tuple[ir.Var, Ties]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class RowsPlan:
     """The cuts of one grid.
 
     Attributes:
@@ -55,7 +56,7 @@ class Plan:
 
     graph: Graph
     grid: Grid
-    cuts: dict[int, Cut]
+    cuts: dict[int, GridCut]
     exceptions: Sequence[tuple[ir.Var, Ties]]
     beside: Sequence[ir.Var]
     may_keep: bool = False
@@ -135,7 +136,7 @@ class Plan:
         steps = sorted([*(self.cuts[node] for node in nodes), *broadcasts], key=lambda cut: order.node(cut.eqn))
         return Stage(level, sorted(nodes), steps, outputs, taken, loaded)
 
-    def _broadcast_again(self, var: ir.Var, ties: Ties) -> Cut | None:
+    def _broadcast_again(self, var: ir.Var, ties: Ties) -> GridCut | None:
         """A loop would have all of a broadcast stored before it begins."""
         eqn = self.graph.producer(var)
         if eqn is None or eqn.primitive.name != "broadcast_in_dim" or self.graph.order.node(eqn) in self.cuts:
@@ -143,7 +144,7 @@ class Plan:
         return cuts.cut(eqn, 1, ties, self.grid, self.graph)
 
 
-class Planner:
+class RowsPlanner:
     """Finds the work that the masks of one body make needless in part."""
 
     def __init__(self, graph: Graph) -> None:
@@ -164,8 +165,8 @@ class Planner:
         ties = next(masking.ties for masking in self._maskings(eqn) if Grid.of(masking) == grid)
         return [grid, *(dataclasses.replace(grid, group=Tie(tie.stride, tie.size)) for tie in ties if tie)]
 
-    def plan(self, grid: Grid, claimed: set[int]) -> Plan:
-        found: dict[int, Cut] = {}
+    def plan(self, grid: Grid, claimed: set[int]) -> RowsPlan:
+        found: dict[int, GridCut] = {}
         reasons: dict[int, list[Masking]] = {}
         for node in reversed(self._reached[grid.mask]):
             if node not in claimed and (proved := self._by_zeros(node, grid) or self._by_needs(node, grid, found)):
@@ -173,7 +174,7 @@ class Planner:
         self._leave_small_work(found, grid)
         exceptions = [pair for node in found for masking in reasons[node] for pair in masking.exceptions]
         beside = [var for node in found for masking in reasons[node] for var in masking.beside]
-        return Plan(self._graph, grid, found, list(dict.fromkeys(exceptions)), list(dict.fromkeys(beside)))
+        return RowsPlan(self._graph, grid, found, list(dict.fromkeys(exceptions)), list(dict.fromkeys(beside)))
 
     def _maskings(self, eqn: ir.Eqn) -> list[Masking]:
         zeros = [masking for _, masking in self._zeros(eqn)]
@@ -182,13 +183,13 @@ class Planner:
     def _zeros(self, eqn: ir.Eqn) -> Iterator[tuple[int, Masking]]:
         """The maskings outside which an equation gives zeros or adds nothing, each with its value's place."""
         if len(eqn.outvars) == 1 or ir.bodies(eqn) or eqn.primitive.name in ("split", "unstack"):
-            for zero in self._graph.zero_where(eqn.outvars[0]) if eqn.outvars else ():
+            for zero in zero_where(eqn.outvars[0], self._graph) if eqn.outvars else ():
                 yield from [(len(eqn.invars), zero.masking)] if zero.masking else []
         if eqn.primitive.name in cuts.SUMS:
-            for position, zeros in enumerate(self._graph.zeros.of_operands(eqn, self._graph)):
+            for position, zeros in enumerate(zeros_of(self._graph).of_operands(eqn, self._graph)):
                 yield from ((position, zero.masking) for zero in zeros if zero.masking)
 
-    def _by_zeros(self, node: int, grid: Grid) -> tuple[Cut, list[Masking]] | None:
+    def _by_zeros(self, node: int, grid: Grid) -> tuple[GridCut, list[Masking]] | None:
         eqn = self._graph.eqns[node]
         for place, masking in self._zeros(eqn):
             ties = grid.covered_by(masking)
@@ -200,10 +201,10 @@ class Planner:
         return None
 
     def _zero_at(self, var: ir.Var, ties: Ties, grid: Grid) -> Masking | None:
-        maskings = (zero.masking for zero in self._graph.zero_where(var) if zero.masking)
+        maskings = (zero.masking for zero in zero_where(var, self._graph) if zero.masking)
         return next((masking for masking in maskings if grid.covered_by(masking) == ties), None)
 
-    def _by_needs(self, node: int, grid: Grid, later: dict[int, Cut]) -> tuple[Cut, list[Masking]] | None:
+    def _by_needs(self, node: int, grid: Grid, later: dict[int, GridCut]) -> tuple[GridCut, list[Masking]] | None:
         eqn, order = self._graph.eqns[node], self._graph.order
         read = [(i, var) for i, var in enumerate(eqn.outvars) if order.is_read(var)]
         needs = [self._needs[var].get(grid.mask) for _, var in read]
@@ -223,13 +224,13 @@ class Planner:
                     return None
         return cut, maskings
 
-    def _leave_small_work(self, found: dict[int, Cut], grid: Grid) -> None:
+    def _leave_small_work(self, found: dict[int, GridCut], grid: Grid) -> None:
         for node in sorted(found):
             if _is_small(found[node], grid) and found.keys().isdisjoint(self._graph.order.before[node]):
                 del found[node]
 
 
-def _is_small(cut: Cut, grid: Grid) -> bool:
+def _is_small(cut: GridCut, grid: Grid) -> bool:
     eqn, most = cut.eqn, max(grid.mask.size, _FEW_ELEMENTS * grid.size)
     widths = ([size for size, tie in zip(ir.shape(atom), ties) if size > 1 and not tie] for atom, ties in cut.operands)
     reads_a_matrix = eqn.primitive.name == "dot_general" and any(len(sizes) > 1 for sizes in widths)

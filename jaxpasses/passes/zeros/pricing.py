@@ -9,11 +9,13 @@ import math
 from collections.abc import Iterable, Sequence
 
 from jaxpasses import ir
-from jaxpasses.analysis.maskings import Ties
-from jaxpasses.analysis.regions import expansion
-from jaxpasses.passes.zeros.planning import Plan
-from jaxpasses.targets import Gain, Target, hoisting, lanes, rows
-from jaxpasses.targets.rows import Moved, RowCosts
+from jaxpasses.analysis.demand.regions import expansion
+from jaxpasses.analysis.masks.placement import Ties
+from jaxpasses.passes.zeros.planning import RowsPlan
+from jaxpasses.targets import Gain, Target
+from jaxpasses.targets.model import hoisting
+from jaxpasses.targets.prices import lanes, rows
+from jaxpasses.targets.prices.rows import Moved, RowCosts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Priced:
         given_chunk: The user's choice, if any.
     """
 
-    plan: Plan
+    plan: RowsPlan
     target: Target
     siblings: int
     given_chunk: int | None

@@ -15,18 +15,21 @@ import dataclasses
 from collections.abc import Hashable, Iterator, Sequence
 
 from jaxpasses import ir
-from jaxpasses.analysis import families, masks
+from jaxpasses.analysis import families
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.marks import ALL_LANES, ATTENTION_WINDOW, FLAGGED_LANES, FLAGGED_ROWS, SPLIT_LOOP, is_usually_on
-from jaxpasses.analysis.maskings import Ties
-from jaxpasses.analysis.masks import Mask
-from jaxpasses.analysis.vanishing import PRODUCTS
+from jaxpasses.analysis.masks import finding
+from jaxpasses.analysis.masks.finding import Indexed, Mask
+from jaxpasses.analysis.masks.placement import Ties
+from jaxpasses.analysis.masks.vanishing import PRODUCTS
+from jaxpasses.analysis.masks.zeros import zero_where
 from jaxpasses.passes.zeros import placing
 from jaxpasses.passes.zeros.grids import Grid
-from jaxpasses.passes.zeros.planning import Plan, Planner
+from jaxpasses.passes.zeros.planning import RowsPlan, RowsPlanner
 from jaxpasses.passes.zeros.pricing import Priced, never_slower
 from jaxpasses.rewriting import Pass, Proposal, Rule, Site
-from jaxpasses.targets import Target, rows
+from jaxpasses.targets import Target
+from jaxpasses.targets.prices import rows
 
 _MARKS = [ALL_LANES, ATTENTION_WINDOW, FLAGGED_LANES, FLAGGED_ROWS]
 
@@ -59,7 +62,7 @@ class SkipZeros(Pass):
         graph = site.graph
         if not self._has_share(site.timing.of_body, rows.LEAST_SHARE, site):
             return
-        planner = Planner(graph)
+        planner = RowsPlanner(graph)
         times = {grid: site.timing.total(graph.eqns[node] for node in nodes) for grid, nodes in planner.grids.items()}
         by_family: dict[Hashable, list[Grid]] = collections.defaultdict(list)
         for grid in sorted(times, key=times.__getitem__, reverse=True):
@@ -101,7 +104,7 @@ class SkipZeros(Pass):
             rows.is_worth_planning(seconds, grid.size, site.target) and source not in graph.constants
         )
 
-    def _plan(self, grids: Sequence[Grid], planner: Planner, fixed: set[int], site: Site) -> list[Priced]:
+    def _plan(self, grids: Sequence[Grid], planner: RowsPlanner, fixed: set[int], site: Site) -> list[Priced]:
         """The best plan for each grid of one family, without overlaps."""
         family, siblings = [], len({(grid.mask, grid.picks) for grid in grids})
         for grid in grids:
@@ -121,10 +124,10 @@ def _is_router(priced: Priced) -> bool:
     return priced.siblings > 1 or bool(grid.picks) or (grid.group is not None and priced.is_bounded)
 
 
-def _is_ours(plan: Plan) -> bool:
+def _is_ours(plan: RowsPlan) -> bool:
     """`ComputeParts` serves a gather better, unless it picks among experts that all read the same rows."""
     grid = plan.grid
-    if not plan.stages or not grid.mask.is_named or grid.picks:
+    if not plan.stages or not isinstance(grid.mask.reading, Indexed) or grid.picks:
         return bool(plan.stages)
 
     def size_in_a_group(atom: ir.Atom, ties: Ties) -> int:
@@ -143,7 +146,7 @@ def _is_ours(plan: Plan) -> bool:
     return False
 
 
-def _ends_at_its_flags(plan: Plan) -> bool:
+def _ends_at_its_flags(plan: RowsPlan) -> bool:
     """Whether only selects and products with the flags themselves read the work. `CompactLanes` serves those."""
     graph, grid = plan.graph, plan.grid
     if grid.size < grid.mask.size or min(grid.groups, grid.rows) > 1 or plan.exceptions:
@@ -161,7 +164,7 @@ def _ends_at_its_flags(plan: Plan) -> bool:
 
 def _reads(eqn: ir.Eqn, mask: Mask, graph: Graph) -> bool:
     if eqn.primitive.name == "select_n":
-        cases = (masks.taking_case(eqn, case, graph) for case in range(len(eqn.invars) - 1))
+        cases = (finding.taking_case(eqn, case, graph) for case in range(len(eqn.invars) - 1))
         return any(placed and placed.mask == mask for placed in cases)
-    zeros = graph.zero_where(eqn.outvars[0]) if eqn.primitive.name == "mul" else ()
+    zeros = zero_where(eqn.outvars[0], graph) if eqn.primitive.name == "mul" else ()
     return any(zero.origin is eqn and zero.key == mask and graph.range(zero.operand).is_flag for zero in zeros)

@@ -46,7 +46,7 @@ def known_picks(
     return None
 
 
-def are_distinct(places: views.View) -> bool:
+def are_distinct(places: views.Elements) -> bool:
     reach = 0
     for length, stride in sorted(places.runs, key=lambda run: abs(run[1])):
         if abs(stride) <= reach:

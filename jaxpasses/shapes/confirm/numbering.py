@@ -13,11 +13,11 @@ from jaxpasses import ir
 from jaxpasses.analysis import effects, families
 from jaxpasses.shapes import expressions
 from jaxpasses.shapes.confirm import constants, forms, views
-from jaxpasses.shapes.confirm.views import View
+from jaxpasses.shapes.confirm.views import Elements
 from jaxpasses.shapes.padding import is_dynamic
 
 # A value is a NumPy array if it follows from the sizes alone.
-Value = View | np.ndarray
+Value = Elements | np.ndarray
 
 _IDENTITIES = frozenset({"copy", "name", "reshape", "squeeze", "stop_gradient"})
 _PICKING = frozenset({"broadcast_in_dim", "rev", "slice", "transpose"})
@@ -82,16 +82,16 @@ class _Program:
         self._ignores_index_width = jax.enable_x64.value
         self._last_effect = self._new("no effect", 1)
 
-    def outcome(self, jaxpr: ir.Jaxpr) -> list[View]:
+    def outcome(self, jaxpr: ir.Jaxpr) -> list[Elements]:
         inputs = [self._new(("input", i), math.prod(self._shape(var))) for i, var in enumerate(jaxpr.invars)]
         return self._body(jaxpr, inputs)
 
-    def _new(self, key: Hashable, count: int, operands: Sequence[View] = ()) -> View:
+    def _new(self, key: Hashable, count: int, operands: Sequence[Elements] = ()) -> Elements:
         number = self._table.numbers.setdefault((key, *operands), len(self._table.origins))
         if number == len(self._table.origins):
             self._table.origins.append(_Origin(self._eqn, [operand.base for operand in operands]))
         self.met.add(number)
-        return View.whole(number, count)
+        return Elements.whole(number, count)
 
     def _static(self, value: Any) -> Any:
         """A dimension, or a parameter that holds some, at this program's sizes."""
@@ -118,16 +118,16 @@ class _Program:
             return self._new(("constant", self._table.pool.key(value)), ir.size(atom))
         return np.asarray(value)
 
-    def _view(self, value: Value) -> View:
-        if isinstance(value, View):
+    def _view(self, value: Value) -> Elements:
+        if isinstance(value, Elements):
             return value
         if self._ignores_index_width and value.dtype == np.int32:
             value = value.astype(np.int64)
         if value.size > 1 and value.dtype.kind != "c" and _is_uniform(value):
-            return View.of(self._view(value.flat[:1]).base, 0, [(value.size, 0)])
+            return Elements.of(self._view(value.flat[:1]).base, 0, [(value.size, 0)])
         return self._new(("constant", self._table.pool.key(value)), value.size)
 
-    def _body(self, jaxpr: ir.Jaxpr, operands: Sequence[Value]) -> list[View]:
+    def _body(self, jaxpr: ir.Jaxpr, operands: Sequence[Value]) -> list[Elements]:
         """The results of a body that runs apart from the code around it, and then its last effect."""
         outer, eqn = self._last_effect, self._eqn
         self._last_effect, self._depth = self._new("no effect", 1), self._depth + 1
@@ -181,7 +181,7 @@ class _Program:
         key = name, tuple(shapes), *((key, self._parameter(value)) for key, value in sorted(params.items()))
         return self._results(eqn, key, list(map(self._view, operands)))
 
-    def _results(self, eqn: ir.Eqn, key: Hashable, operands: list[View]) -> list[View]:
+    def _results(self, eqn: ir.Eqn, key: Hashable, operands: list[Elements]) -> list[Elements]:
         if effects.is_pure(eqn):
             whole = self._new(key, 1, operands)
         else:
@@ -200,7 +200,7 @@ class _Program:
             return tuple(map(self._parameter, value))
         return constants.object_key(value, self._table.pool)
 
-    def _bound(self, place: Hashable, var: ir.Var) -> View:
+    def _bound(self, place: Hashable, var: ir.Var) -> Elements:
         return self._new(("bound", self._depth, place), math.prod(self._shape(var)))
 
     def _loop(self, eqn: ir.Eqn, operands: list[Value]) -> list[Value]:
@@ -241,9 +241,9 @@ class _Program:
         same_type = name == "convert_element_type" and ir.dtype(eqn.invars[0]) == dtype
         if same_type or (name in _IDENTITIES and not params.get("dimensions" if name == "reshape" else "")):
             return operands[0].reshape(shape) if isinstance(operands[0], np.ndarray) else operands[0]
-        if self._ignores_index_width and ir.is_index_cast(eqn) and isinstance(operands[0], View):
+        if self._ignores_index_width and ir.is_index_cast(eqn) and isinstance(operands[0], Elements):
             return operands[0]
-        if View not in map(type, operands):
+        if Elements not in map(type, operands):
             known = [np.reshape(x, own) for x, own in zip(operands, shapes)]
             if (folded := constants.fold(name, known, params, shape, dtype)) is not None:
                 return folded
@@ -264,11 +264,11 @@ class _Program:
             return self._new((name, dtype, key, *others), math.prod(shape), list(map(self._view, operands)))
         return None
 
-    def _stretch(self, view: View, shape: tuple[int, ...], result: tuple[int, ...]) -> View:
+    def _stretch(self, view: Elements, shape: tuple[int, ...], result: tuple[int, ...]) -> Elements:
         if shape == result:
             return view
         if not view.runs:
-            return View.of(view.base, view.offset, [(math.prod(result), 0)])
+            return Elements.of(view.base, view.offset, [(math.prod(result), 0)])
         picks = views.Picks([0] * len(shape), [{axis: 1} if size != 1 else {} for axis, size in enumerate(shape)])
         return self._view(self._pick(view, shape, picks, result))
 
@@ -282,13 +282,13 @@ class _Program:
             view, strides = self._new("copy", math.prod(shape), [view]), views.row_major(shape)
         return picks.of(view.base, view.offset, strides, result)
 
-    def _put(self, eqn: ir.Eqn, operands: list[Value], picks: views.Picks, shapes: list[tuple[int, ...]]) -> View:
+    def _put(self, eqn: ir.Eqn, operands: list[Value], picks: views.Picks, shapes: list[tuple[int, ...]]) -> Elements:
         """Pads, updates of slices and scatters to evenly spaced places. A slice's gradient may be any of them."""
         name, count = eqn.primitive.name, math.prod(shapes[-1])
         target, update = (1, 0) if name == "pad" else (0, 1 if name == "dynamic_update_slice" else 2)
         old, new = self._view(operands[target]), self._view(operands[update])
         if name == "pad":
-            old = View.of(old.base, old.offset, [(count, 0)])
+            old = Elements.of(old.base, old.offset, [(count, 0)])
         places = picks.of(0, 0, views.row_major(shapes[-1]), shapes[update])
         how: Hashable = name if name in families.SCATTERS else "scatter", None
         if name == "scatter-add" and forms.are_distinct(places):
@@ -296,19 +296,19 @@ class _Program:
             how = ("scatter", None) if old.base == zero.base else how
         elif name == "scatter":
             how = name, self._parameter(eqn.params["update_jaxpr"]) if eqn.params["update_jaxpr"] else None
-        if how == ("scatter", None) and places == View.whole(0, count):
+        if how == ("scatter", None) and places == Elements.whole(0, count):
             return new
         return self._new(("put", how, places), count, [old, new])
 
     def _elementwise(
         self, name: str, operands: list[Value], params: dict[str, Any], shapes: list[tuple[int, ...]]
-    ) -> View:
+    ) -> Elements:
         shape, count = shapes[-1], math.prod(shapes[-1])
         inputs = [self._stretch(self._view(value), own, shape) for value, own in zip(operands, shapes)]
         key = name, *((key, self._parameter(params[key])) for key in forms.other_parameters(params))
         if all(view.is_uniform for view in inputs):
-            one = self._new(key, 1, [View(view.base, view.offset, ()) for view in inputs])
-            return View.of(one.base, 0, [(count, 0)])
+            one = self._new(key, 1, [Elements(view.base, view.offset, ()) for view in inputs])
+            return Elements.of(one.base, 0, [(count, 0)])
         return self._new(key, count, inputs)
 
 

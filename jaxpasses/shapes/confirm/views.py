@@ -12,7 +12,7 @@ import numpy as np
 Run = tuple[int, int]
 
 
-class View(NamedTuple):
+class Elements(NamedTuple):
     """Elements of the flat array number `base`, in row-major order. It has no shape, so reshapes leave it alone."""
 
     base: int
@@ -20,18 +20,18 @@ class View(NamedTuple):
     runs: tuple[Run, ...]
 
     @staticmethod
-    def of(base: int, offset: int, runs: Iterable[Run]) -> View:
+    def of(base: int, offset: int, runs: Iterable[Run]) -> Elements:
         merged: list[Run] = []
         for length, stride in runs:
             if merged and merged[-1][1] == length * stride:
                 merged[-1] = merged[-1][0] * length, stride
             elif length != 1:
                 merged.append((length, stride))
-        return View(base, offset, tuple(merged))
+        return Elements(base, offset, tuple(merged))
 
     @staticmethod
-    def whole(base: int, count: int) -> View:
-        return View(base, 0, () if count == 1 else ((count, 1),))
+    def whole(base: int, count: int) -> Elements:
+        return Elements(base, 0, () if count == 1 else ((count, 1),))
 
     @property
     def is_uniform(self) -> bool:
@@ -69,10 +69,10 @@ class Picks(NamedTuple):
     start: Sequence[int]
     steps: Sequence[dict[int, int]]
 
-    def of(self, base: int, offset: int, strides: Sequence[int], shape: Sequence[int]) -> View:
+    def of(self, base: int, offset: int, strides: Sequence[int], shape: Sequence[int]) -> Elements:
         offset += sum(at * stride for at, stride in zip(self.start, strides))
         moves = [sum(by * strides[axis] for axis, by in step.items()) for step in self.steps]
-        return View.of(base, offset, zip(shape, moves))
+        return Elements.of(base, offset, zip(shape, moves))
 
 
 def picks(name: str, params: dict[str, Any], shape: Sequence[int], result: Sequence[int]) -> Picks:

@@ -132,7 +132,7 @@ def force_groups(groups, monkeypatch):
     def cut(work, seen, *_):
         return [np.argsort(~run, axis=1, kind="stable")[:, :2] for run in np.array_split(seen, groups)]
 
-    monkeypatch.setattr("jaxpasses.targets.blocks.groups", cut)
+    monkeypatch.setattr("jaxpasses.targets.prices.blocks.groups", cut)
 
 
 @pytest.mark.parametrize("scores_vary", [True, False])

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxpasses import explain, ir, optimize
 from jaxpasses.passes import TransposeKVCache
-from jaxpasses.targets import releases
+from jaxpasses.targets.model import releases
 from jaxpasses.testing import assert_equivalent
 
 PASS = TransposeKVCache()

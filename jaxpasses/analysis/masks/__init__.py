@@ -1,0 +1,1 @@
+"""Masks, and the zeros that they make."""

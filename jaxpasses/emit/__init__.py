@@ -1,0 +1,1 @@
+"""Code that several passes put into a program."""

@@ -1,0 +1,1 @@
+"""Compare two programs' results, and time them."""

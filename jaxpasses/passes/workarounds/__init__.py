@@ -1,0 +1,1 @@
+"""Keep programs clear of the faults of some releases of XLA."""

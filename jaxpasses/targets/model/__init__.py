@@ -1,0 +1,1 @@
+"""What XLA makes of an equation, and how long that takes."""

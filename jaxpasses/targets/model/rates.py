@@ -1,0 +1,64 @@
+"""The rates from which all times follow."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from jaxpasses import ir
+
+
+class Products(NamedTuple):
+    """A product's time, as a multiple of its time in float32 at the default precision."""
+
+    of_8_bits: float = 1.0
+    of_16_bits: float = 1.0
+    of_64_bits: float = 2.0
+    at_highest_precision: float = 1.0
+    of_integers: float = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Rates:
+    """A platform's costs, in seconds."""
+
+    platform: str
+    flop: float  # in a matrix product of float32
+    element: float  # a cheap elementwise operation, fused with others
+    byte: float  # to or from memory that is in use
+    fresh_byte: float  # to memory that the program would not have needed otherwise
+    kernel: float  # starting an operation that is not fused
+    branch: float  # entering a cond, or one more trip of a while loop
+    call: float  # starting a program
+    products: Products = Products()  # noqa: RUF009
+
+    @property
+    def waits_for_host(self) -> bool:
+        """Whether a cond, or a trip of a while loop, costs many kernels. A GPU sends each predicate to the host."""
+        return self.platform != "cpu"
+
+    def traffic(self, atoms: Iterable[ir.Atom]) -> float:
+        """The time to write these values to memory, or to read them."""
+        return self.byte * sum(map(ir.nbytes, atoms))
+
+    def storing(self, atoms: Iterable[ir.Atom]) -> float:
+        """The time to write these values to new buffers, and to read them back."""
+        weigh = _bytes_on_cpu if self.platform == "cpu" else ir.nbytes
+        return (self.fresh_byte + self.byte) * sum(map(weigh, atoms))
+
+    def copying(self, atoms: Iterable[ir.Atom]) -> float:
+        return self.kernel + (self.fresh_byte + self.byte) * sum(map(ir.nbytes, atoms))
+
+    def overhead(self, eqn: ir.Eqn) -> float:
+        """The time to enter the body of a loop, cond or call once."""
+        return {"scan": self.kernel, "while": self.branch, "cond": self.branch}.get(eqn.primitive.name, 0.0)
+
+
+def _bytes_on_cpu(atom: ir.Atom) -> int:
+    """A narrow element takes as long as one of 32 bits. A narrow float is also converted, and back again."""
+    if ir.nbytes(atom) >= 4 * ir.size(atom):
+        return ir.nbytes(atom)
+    return ir.size(atom) * (12 if ir.has_dtype(atom, jnp.floating) else 4)

@@ -1,0 +1,1 @@
+"""What each subject's rewrites save and cost."""

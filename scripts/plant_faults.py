@@ -26,7 +26,7 @@ FAULTS = {
         "assuming(index, count - 1 - body.index)",
     ),
     "ComputeParts": ("passes/parts/shifts.py", "start=span.start - low", "start=span.start + low"),
-    "SkipZeros": ("passes/zeros/chunks.py", "lax.iota(jnp.int32, size) < count", "lax.iota(jnp.int32, size) <= count"),
+    "SkipZeros": ("emit/flagged.py", "self._size) < self._flagged", "self._size) <= self._flagged"),
     "IndexOneHots": ("passes/zeros/hot_rows.py", "(ids <= high)", "(ids < high)"),
     "BlockAttention": ("passes/attention/blocked.py", "True if width is None else self._is_exact(tiles)", "True"),
     "TrimPadding": ("passes/attention/tail_tests.py", "positions >= run.length", "positions > run.length"),
@@ -52,7 +52,7 @@ FAULTS = {
     ),
     "FoldTransposes": ("analysis/views.py", "for place in self.places]", "for place in range(len(self.places))]"),
     "WindowAttention": ("passes/attention/windowed.py", "last + 1 - first, length", "last - first, length"),
-    "CompactLanes": ("passes/lanes/compaction.py", "+ (chunk - 1)) // chunk", "+ 0) // chunk"),
+    "CompactLanes": ("emit/flagged.py", "+ (size - 1)) // size", "+ 0) // size"),
     "NarrowSelects": (
         "emit/masked_writes.py",
         "lax.select(mask, update, idle)",

@@ -1,4 +1,4 @@
-"""Branches: on the predicate of a choice, and between an attempt and the original."""
+"""Branch on the predicate of a choice."""
 
 from __future__ import annotations
 

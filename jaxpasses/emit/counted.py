@@ -16,9 +16,6 @@ from jaxpasses.analysis.marks import EXITS_EARLY
 from jaxpasses.analysis.predicates import counters
 from jaxpasses.analysis.views import Step, View
 
-# A while loop that is worth a test is taken to be this long.
-_GUESSED_TRIPS = 64
-
 
 class TripState(NamedTuple):
     trips: Any
@@ -51,10 +48,6 @@ class Counted:
         if not isinstance(loop.length, int) or loop.length < 2 or loop.eqn.params["unroll"] != 1:
             return None
         return Counted(loop, steps, None, [_as_stored(atom, graph) for atom in loop.split(loop.eqn.invars).stacked])
-
-    @property
-    def estimated_trips(self) -> int:
-        return int(self.loop.length or _GUESSED_TRIPS)
 
     @property
     def inputs(self) -> list[ir.Atom]:

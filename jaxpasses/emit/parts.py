@@ -16,7 +16,6 @@ from jaxpasses import ir
 from jaxpasses.analysis.axes import Axes
 from jaxpasses.analysis.copies import Copies
 from jaxpasses.analysis.graph import Graph
-from jaxpasses.analysis.marks import ALL_LANES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,12 +108,3 @@ def reading_order(var: ir.Var, graph: Graph) -> list[int]:
     while len(users := graph.users(var)) == 1 and users[0].primitive.name == "transpose":
         var, order = users[0].outvars[0], [order[axis] for axis in users[0].params["permutation"]]
     return order
-
-
-def list_flagged(flags: Any, length: int) -> Any:
-    """The indices of the set flags. Spare places repeat the last, so that they name no other lane."""
-    lanes = lax.iota(jnp.int32, flags.size)
-    with ALL_LANES.scope():
-        places = jnp.where(flags, lax.cumsum(flags.astype(jnp.int32)) - 1, length)
-        last = jnp.where(flags, lanes, 0).max()
-    return jnp.full(length, last).at[places].set(lanes, mode="drop", wrap_negative_indices=False)

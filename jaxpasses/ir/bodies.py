@@ -90,7 +90,7 @@ def bodies(eqn: Eqn) -> list[Body]:
         return []
     jaxprs = eqn.params["branches"] if name == "cond" else [eqn.params[key] for key in _BODY_PARAMS[name]]
     positions = list(range(len(eqn.invars)))
-    sources = [positions[name == "cond" :]] * len(jaxprs)
+    sources = [positions[1:] if name == "cond" else positions] * len(jaxprs)
     if name == "while":
         test, body, carried, _ = Loop(eqn).split(positions)
         sources = [test + carried, body + carried]

@@ -168,7 +168,7 @@ def _changes(title: str, before: ir.Jaxpr, after: ir.Jaxpr, most_lines: int, adv
     key = tag("p", (tag(f"span.key.{kind}", f"{_SIGNS[kind]} {kind}") for kind in ("removed", "added", "moved")))
     listing = tag("div.listing", _runs(lines, most_lines, advice))
     is_changed = any(line.kind != "same" for line in lines)
-    return folded(heading(title, _tally(lines)), [key] * is_changed, listing, is_open=is_changed)
+    return folded(heading(title, _tally(lines)), [key] if is_changed else [], listing, is_open=is_changed)
 
 
 def _tally(lines: Sequence[Line]) -> str:

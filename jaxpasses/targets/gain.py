@@ -13,13 +13,28 @@ class Gain:
         saving: The work that it skips, on the data that suits it.
         cost: The work that it adds.
         loss: How much slower it is on the data that suits it least.
+        usual: What it wins on usual data, after its costs. The default is what it wins on the best.
+        obstacle: Why it gains nothing at any size. A pass that is told to take every chance still takes it.
     """
 
     saving: float
     cost: float
     loss: float = 0.0
+    usual: float | None = None
+    obstacle: str = ""
+
+    @staticmethod
+    def none(obstacle: str) -> Gain:
+        return Gain(0.0, 0.0, obstacle=obstacle)
+
+    @property
+    def net(self) -> float:
+        """The figure by which offers for the same work are ranked."""
+        return self.saving - self.cost if self.usual is None else self.usual
 
     def pays(self, min_gain: float) -> bool:
+        if self.obstacle:
+            return not min_gain
         return self.saving > 0 and self.saving >= min_gain * self.cost
 
     @property
@@ -27,6 +42,8 @@ class Gain:
         return self.saving > self.cost
 
     def shortfall(self) -> str:
+        if self.obstacle:
+            return self.obstacle
         saving = f"about {format_seconds(self.saving)}" if self.saving >= 1e-9 else "next to nothing"
         return f"too cheap: the rewrite would skip {saving} and itself cost {format_seconds(self.cost)}"
 

@@ -15,7 +15,8 @@ from jax import lax
 
 from jaxpasses import ir
 from jaxpasses.analysis.marks import ATTENTION_WINDOW
-from jaxpasses.emit.parts import Window, list_flagged, only_flagged, reading_order, zeros_for_sums
+from jaxpasses.emit.flagged import list_flagged
+from jaxpasses.emit.parts import Window, only_flagged, reading_order, zeros_for_sums
 from jaxpasses.emit.resizing import resize
 from jaxpasses.passes.attention import exactness
 from jaxpasses.passes.attention.tiles import Axes, Sweep, Tile, Tiling

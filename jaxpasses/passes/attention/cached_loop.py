@@ -12,6 +12,7 @@ from jax import lax
 
 from jaxpasses import ir
 from jaxpasses.analysis.marks import DERIVED_CACHE, FALLBACK
+from jaxpasses.emit.attempts import attempt_if, or_else
 from jaxpasses.passes.attention import stepping
 from jaxpasses.passes.attention.indices import Access
 from jaxpasses.passes.attention.stepping import Caches, Stepping, Trip
@@ -51,15 +52,10 @@ class CachedLoop:
 
         with DERIVED_CACHE.scope():
             if loop.test is None:
-                is_exact, results = self._attempt(operands)
-            else:
-                (goes_on,) = ir.evaluate(loop.test, [*test_constants, *start])
-                is_exact, results = lax.cond(goes_on, lambda: self._attempt(operands), self._nothing)
-            return lax.cond(is_exact, lambda: results, original)
-
-    def _nothing(self) -> tuple[Any, list[Any]]:
-        eqn = self.loop.eqn
-        return ir.varying_like(jnp.array(False), eqn.invars), [ir.full_like(var, 0) for var in eqn.outvars]
+                return or_else(self._attempt(operands), original)
+            (goes_on,) = ir.evaluate(loop.test, [*test_constants, *start])
+            outcome = attempt_if(goes_on, lambda: self._attempt(operands), loop.eqn.outvars, loop.eqn.invars)
+            return or_else(outcome, original)
 
     def _attempt(self, operands: Sequence[Any]) -> tuple[Any, list[Any]]:
         loop, order = self.loop, self.plan.graph.order
@@ -81,7 +77,7 @@ class CachedLoop:
                 last, rows = loop.rebuild(functools.partial(self._trip, constants), first, stacked, goes_on)
             return last.is_exact, [*last.carry, *rows]
 
-        return lax.cond(is_exact, run, self._nothing) if loop.is_scan else run()
+        return attempt_if(is_exact, run, loop.eqn.outvars, loop.eqn.invars) if loop.is_scan else run()
 
     @functools.cached_property
     def _to_position(self) -> list[int]:

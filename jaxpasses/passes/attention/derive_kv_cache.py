@@ -139,7 +139,8 @@ def _cached_loop(
             is_early = ahead is not None and ahead < (var is carry.old)
             if is_source and (is_early or indices.step_of(write.position, loop, graph, site.graph) != 1):
                 return Obstacle(write.eqn, "writes to a position that was read before")
-            buffers += [(var, write.axis)] * is_source
+            if is_source:
+                buffers.append((var, write.axis))
     if whole := _read_whole(facts, readers):
         return Obstacle(whole, "needs all of them")
     plan = Stepping(facts, [(var, read.axis) for read in reads for var in ir.variables(read.eqn.invars[:1])])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import heapq
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,9 +12,10 @@ from jaxpasses import ir
 from jaxpasses.analysis import effects
 from jaxpasses.analysis.copies import Copies
 from jaxpasses.analysis.graph import Graph
-from jaxpasses.analysis.masks import vanishing
+from jaxpasses.analysis.masks.vanishing import Passage
 from jaxpasses.analysis.views import Step
 from jaxpasses.passes.attention.hiding import Hiding, find_hiding, hiding_case, is_flat
+from jaxpasses.passes.attention.weights import follow_weights
 
 
 class Obstacle(NamedTuple):
@@ -97,7 +97,9 @@ def match_attention(exp: ir.Eqn, graph: Graph) -> Attention | None:
     if (softmax := match_softmax(exp, graph)) is None:
         return None
     shift, axis = softmax.shift, softmax.axis
-    labels, weights = _follow_weights(exp, axis, graph)
+    found = follow_weights(exp, (axis,), graph, _may_run_on_a_window)
+    labels = {node: label for node, (label,) in found.labels.items()}
+    weights = {var: own for var, (own,) in found.axes.items()}
     if not any(graph.eqns[node].primitive.name == "dot_general" for node in labels):
         return None
     labels |= {graph.order.node(eqn): axis for eqn in (softmax.maximum, shift, exp)}
@@ -142,36 +144,10 @@ def _is_maximum_of(maximum: ir.Eqn, scores: ir.Atom, graph: Graph) -> bool:
     return same_mask and same_fill and outer.invars[2 - case] in (scores, inner.invars[2 - case])
 
 
-def _follow_weights(exp: ir.Eqn, axis: int, graph: Graph) -> tuple[dict[int, int], dict[ir.Var, int]]:
-    """Walk on from the softmax through whatever keeps a hidden weight zero, up to the sums over the positions."""
-    labels: dict[int, int] = {}
-    weights = {exp.outvars[0]: axis}
-    pending = sorted(graph.order.readers[exp.outvars[0]])
-    while pending:
-        node = heapq.heappop(pending)
-        eqn = graph.eqns[node]
-        if node in labels or (passage := _passage(eqn, weights, graph)) is None:
-            continue
-        (labels[node],), (along,) = passage.labels, passage.results
-        if along:
-            weights[eqn.outvars[0]] = along[0]
-            for user in graph.order.readers[eqn.outvars[0]]:
-                heapq.heappush(pending, user)
-    return labels, weights
-
-
-def _passage(eqn: ir.Eqn, weights: dict[ir.Var, int], graph: Graph) -> vanishing.Passage | None:
-    """How the zeros pass, if hidden positions add nothing to the result of `eqn` or are zero in it."""
-    if len(eqn.outvars) != 1 or ir.bodies(eqn):
-        return None
-    operands = [(weights[atom],) if isinstance(atom, ir.Var) and atom in weights else None for atom in eqn.invars]
-    # The windowed code tests each divisor, which it can do for one that all positions share.
-    passage = vanishing.pass_through(eqn, operands, graph, trusts_divisors=True)
-    if passage is None or (eqn.primitive.name == "div" and not is_flat(eqn.invars[1], passage.labels[0], graph)):
-        return None
+def _may_run_on_a_window(eqn: ir.Eqn, passage: Passage) -> bool:
     # A product that keeps the positions belongs to a backward pass.
     is_kept = passage.results[0] is not None and eqn.primitive.name != "dot_general"
-    return passage if is_kept or passage.is_summed else None
+    return is_kept or passage.is_summed
 
 
 def _reader_of_hidden(

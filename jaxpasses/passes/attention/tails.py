@@ -208,7 +208,11 @@ class Tails:
             return None
         if name == "div" and not ir.is_backward(eqn) and not graph.constant(eqn.invars[1]):
             return None if self._corner(node, 1, tail) else Claims([Divides(node), *(each[0] or ())])
-        return Claims().union(*filter(None, each[name == "select_n" : 1 if name == "div" else None]))
+        if name == "select_n":
+            each = each[1:]  # the cases, not the predicate
+        elif name == "div":
+            each = each[:1]  # the numerator
+        return Claims().union(*filter(None, each))
 
     def _corner(self, node: int, position: int, tail: Corner) -> Corner:
         return Corner(axis for axis, label in self._labels(node)[position].items() if label in tail)

@@ -5,16 +5,14 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
-import heapq
 from collections.abc import Sequence
-from typing import Any
 
 from jaxpasses import ir
 from jaxpasses.analysis import families
 from jaxpasses.analysis.graph import Graph
-from jaxpasses.analysis.masks import vanishing
-from jaxpasses.passes.attention.hiding import is_flat
+from jaxpasses.analysis.masks.vanishing import Passage
 from jaxpasses.passes.attention.softmax import Softmax
+from jaxpasses.passes.attention.weights import follow_weights
 
 # The axis of the queries and that of the keys, in a value or among an equation's labels. Either may be missing.
 Axes = tuple[int | None, int | None]
@@ -49,8 +47,8 @@ class Tiling:
         axes = queries, softmax.axis
         self.sizes = tuple(ir.shape(softmax.exp.outvars[0])[axis] for axis in axes)
         self.labels: dict[int, Axes] = {graph.order.node(eqn): axes for eqn in (softmax.maximum, softmax.exp)}
-        self._weights: dict[Any, Axes] = {softmax.exp.outvars[0]: axes}
-        self._follow_weights()
+        for node, (of_queries, of_keys) in follow_weights(softmax.exp, axes, graph, self._may_tile).labels.items():
+            self.labels[node] = of_queries, of_keys
         self._follow_rows()
 
     def axes_of(self, names: Sequence[int | None], labels: Axes) -> Axes:
@@ -72,39 +70,17 @@ class Tiling:
         for axis, label, size in zip(axes, labels, self.sizes):
             if axis is not None and (label is None or signature.blocks[label] != size):
                 return None
-        is_plain = len(eqn.outvars) == 1 and not signature.inner and self.graph.order.pure[self.graph.order.node(eqn)]
-        return (queries, keys) if is_plain and all(map(ir.is_unsharded, (*eqn.invars, *eqn.outvars))) else None
+        return (queries, keys) if self._is_plain(eqn) else None
 
-    def _follow_weights(self) -> None:
-        graph = self.graph
-        pending = sorted(graph.order.readers[self.softmax.exp.outvars[0]])
-        while pending:
-            node = heapq.heappop(pending)
-            if node in self.labels or (labels := self._passage(graph.eqns[node])) is None:
-                continue
-            self.labels[node] = labels
-            var, axes = self.result(node, labels)
-            if None not in axes:
-                self._weights[var] = axes
-                for reader in graph.order.readers[var]:
-                    heapq.heappush(pending, reader)
+    def _is_plain(self, eqn: ir.Eqn) -> bool:
+        order = self.graph.order
+        if len(eqn.outvars) != 1 or self.graph.axes[eqn].inner or not order.pure[order.node(eqn)]:
+            return False
+        return all(map(ir.is_unsharded, (*eqn.invars, *eqn.outvars)))
 
-    def _passage(self, eqn: ir.Eqn) -> Axes | None:
-        """The labels, if hidden pairs add nothing to the result of `eqn` or are zero in it."""
-        graph = self.graph
-        operands = zip(eqn.invars, graph.axes[eqn].operands)
-        found = {self._labels_by(eqn, names, self._weights[x]) for x, names in operands if self._is_weight(x)}
-        labels = found.pop()
-        is_zero = [self._is_weight(atom) or graph.constant(atom) == 0 for atom in eqn.invars]
-        if found or labels is None or not vanishing.vanishing_results(eqn, is_zero, graph, trusts_divisors=True)[0]:
-            return None
-        # The tiled code tests each divisor, which it can do for one that all keys share.
-        if eqn.primitive.name == "div" and not is_flat(eqn.invars[1], labels[1] or 0, graph):
-            return None
-        return labels if eqn.primitive.name in _SUMS or set(labels) <= set(graph.axes[eqn].results[0]) else None
-
-    def _is_weight(self, atom: ir.Atom) -> bool:
-        return isinstance(atom, ir.Var) and atom in self._weights
+    def _may_tile(self, eqn: ir.Eqn, passage: Passage) -> bool:
+        """Whether hidden pairs add nothing to the result of `eqn`, or are zero in it."""
+        return self._is_plain(eqn) and (eqn.primitive.name in _SUMS or passage.results[0] is not None)
 
     def _follow_rows(self) -> None:
         """A block has whole rows, so cheap work on their sums can stay with it."""

@@ -15,6 +15,7 @@ from jax import lax
 from jaxpasses import ir
 from jaxpasses.analysis.demand.regions import with_expansions
 from jaxpasses.analysis.marks import ATTENTION_WINDOW, SHORTER_LENGTH
+from jaxpasses.emit.attempts import attempt_one, or_else
 from jaxpasses.emit.masked_writes import all_finite
 from jaxpasses.emit.resizing import resize
 from jaxpasses.passes.attention import exactness
@@ -57,17 +58,13 @@ class Trimmed:
             for number, tail in reversed(list(enumerate(tails))):
                 index = jnp.where(tests.hold(early, values, tail), jnp.int32(number), index)
 
-        def too_long() -> tuple[Any, list[Any]]:
-            return ir.varying_like(jnp.array(False), self.outputs), [ir.full_like(var, 0) for var in self.outputs]
-
         def whole() -> list[Any]:
             inner = values.fork()
             inner.replay(self._eqns)
             return inner.read_all(self.outputs)
 
         short = [functools.partial(self._on_head, tail, late, values) for tail in tails]
-        is_exact, results = lax.switch(index, [*short, too_long])
-        return lax.cond(is_exact, lambda: results, whole)
+        return or_else(attempt_one(index, short, self.outputs, self.outputs), whole)
 
     def _on_head(self, tail: Tail, late: Sequence[Claim], outer: ir.Values) -> tuple[Any, list[Any]]:
         tails, values, heads, order = self.tails, outer.fork(), ir.Values(), self.tails.graph.order

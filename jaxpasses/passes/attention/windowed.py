@@ -18,6 +18,7 @@ from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.marks import ATTENTION_WINDOW
 from jaxpasses.analysis.views import Step, View
 from jaxpasses.emit import restricted
+from jaxpasses.emit.attempts import attempt_one, or_else
 from jaxpasses.emit.parts import Window
 from jaxpasses.emit.resizing import resize
 from jaxpasses.passes.attention import exactness
@@ -68,18 +69,14 @@ class Windowed:
             inner = self._attend(values, Window(lax.min(first, np.int32(length - size)), size))
             return self._is_exact(inner), inner.read_all(self.outputs)
 
-        def too_long() -> tuple[Any, list[Any]]:
-            peak = ir.full_like(self.attention.peak, 0)
-            return (peak > 0).all(), [ir.full_like(var, 0) for var in self.outputs]
-
         def whole() -> list[Any]:
             return self._attend(values, Window(0, length)).read_all(self.outputs)
 
         if self.attention.hiding.addends:
             span = jnp.where(exactness.stays_hidden(self.attention.hiding, values), span, length)
         index = sum((span > size).astype(jnp.int32) for size in windows)
-        exact, results = lax.switch(index, [*(functools.partial(windowed, size) for size in windows), too_long])
-        return lax.cond(exact, lambda: results, whole)
+        attempts = [functools.partial(windowed, size) for size in windows]
+        return or_else(attempt_one(index, attempts, self.outputs, [self.attention.peak]), whole)
 
     def on_first_positions(self, values: ir.Values, size: int) -> tuple[Any, list[Any]]:
         """For masks that show no others. Gives whether the hidden ones would have weighed zero, and the outputs."""

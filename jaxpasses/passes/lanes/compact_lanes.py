@@ -26,7 +26,7 @@ from jaxpasses.rewriting.wording import memory_note, named, plural
 from jaxpasses.targets import Gain, Target
 from jaxpasses.targets.model import in_place
 from jaxpasses.targets.prices import lanes
-from jaxpasses.targets.prices.lanes import ChunkCosts, Chunking
+from jaxpasses.targets.prices.lanes import ArmCosts, Chunking
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,13 +103,13 @@ class CompactLanes(Pass):
         work = restrict(graph, wanted, shape, owned=set(nodes), may_take=lambda atom: ir.varying_axes(atom) >= varying)
         results = [(choice.eqn.outvars[0], view.axes) for choice, view in zip(region.choices, flags)]
         chunkings = (
-            self._chunkings(ChunkCosts.estimate(work, results, site.target), region.case_count) if work.partial else []
+            self._chunkings(ArmCosts.estimate(work, results, site.target), region.case_count) if work.partial else []
         )
         # A mask with a flag for each element is seldom all false, so skipping alone is not worth a branch there.
         is_mask = len(shape) > 1 and all(ir.size(result) == math.prod(shape) for result, _ in results)
         return Arm(case, time, work, chunkings) if chunkings or not is_mask else None
 
-    def _chunkings(self, costs: ChunkCosts, cases: int) -> list[Chunking]:
+    def _chunkings(self, costs: ArmCosts, cases: int) -> list[Chunking]:
         if self.chunk is None and self.max_share is None:
             return costs.chunkings(cases)
         chunk = min(self.chunk or costs.best_chunk(), costs.lanes)

@@ -19,6 +19,7 @@ from jaxpasses.analysis.marks import ALL_LANES, FLAGGED_LANES
 from jaxpasses.analysis.views import View
 from jaxpasses.emit import parts, restricted
 from jaxpasses.emit.branching import case_number, written_anew
+from jaxpasses.emit.flagged import FlaggedChunks
 from jaxpasses.targets.prices.lanes import Chunking, is_worth_repeating
 
 # Gives the selects' results as they stand before an arm has overwritten its lanes.
@@ -117,7 +118,7 @@ class Compaction:
         count = flags.sum(dtype=jnp.int32)
         limits = [0, *(chunking.most for chunking in arm.chunkings)]
         in_chunks = functools.partial(self._flagged_lanes, arm, flags, values, so_far)
-        paths = [so_far, *(functools.partial(in_chunks, chunking) for chunking in arm.chunkings)]
+        paths: list[_SoFar] = [so_far, *(functools.partial(in_chunks, chunking) for chunking in arm.chunkings)]
         if limits[-1] < flags.size:
             paths.append(lambda: self._merge(flags, arm.case, values, so_far()))
         return lax.switch(sum((count > limit).astype(jnp.int32) for limit in limits), paths)
@@ -125,10 +126,10 @@ class Compaction:
     def _flagged_lanes(
         self, arm: Arm, flags: jax.Array, outer: ir.Values, so_far: _SoFar, chunking: Chunking
     ) -> list[Any]:
-        start, values, chunk = so_far(), outer.fork(), chunking.chunk
+        start, values = so_far(), outer.fork()
 
         def one_chunk(i: jax.Array, results: Sequence[Any]) -> list[Any]:
-            lanes = lax.dynamic_slice_in_dim(flagged, i * chunk, chunk, allow_negative_indices=False)
+            lanes = chunks.positions(i)
             rows = parts.Rows([lanes] if len(self.shape) == 1 else jnp.unravel_index(lanes, self.shape))
             return [
                 ir.with_weak_type(rows.put(old, view.axes, new), False)
@@ -137,9 +138,8 @@ class Compaction:
 
         with FLAGGED_LANES.scope():
             values.replay(arm.work.whole_eqns())
-            flagged = parts.list_flagged(flags.ravel(), math.ceil(chunking.most / chunk) * chunk)
-            trips = (flags.sum(dtype=jnp.int32) + (chunk - 1)) // chunk
-            return lax.fori_loop(jnp.int32(0), trips, one_chunk, start)
+            chunks = FlaggedChunks(flags, chunking.chunk, chunking.most)
+            return chunks.loop(one_chunk, start)
 
     def _on_rows(self, arm: Arm, rows: parts.Rows, values: ir.Values) -> list[Any]:
         computed, results = iter(restricted.on_rows(arm.work, values, rows)), []

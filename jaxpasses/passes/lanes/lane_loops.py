@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ from jaxpasses.analysis.axes import AxisTable
 from jaxpasses.analysis.marks import ALL_LANES, LIVE_LANES
 from jaxpasses.emit import parts
 from jaxpasses.emit.counted import wrapped
+from jaxpasses.emit.flagged import FlaggedChunks
 from jaxpasses.emit.resizing import resize_bodies
 from jaxpasses.targets.prices.finished_lanes import ROUNDS_PER_DOUBLING, Schedule
 
@@ -123,14 +123,12 @@ class Rounds:
         return dataclasses.replace(self.wide, test=with_flags(test, self.wide.loop), body=body)
 
     def _round(self, operands: Sequence[Any], before: LaneState) -> LaneState:
-        chunk, narrow, flags = self.schedule.chunk, self._narrow(), self._flags(before)
-        listed = parts.list_flagged(flags, math.ceil(self.schedule.most / chunk) * chunk)
-        chunks = (flags.sum(dtype=jnp.int32) + (chunk - 1)) // chunk
-        end = self._end_of_round(before.trips, chunks)
+        narrow, chunks = self._narrow(), FlaggedChunks(self._flags(before), self.schedule.chunk, self.schedule.most)
+        end = self._end_of_round(before.trips, chunks.count)
         carry_axes = self.wide.loop.split(self.axes).carry
 
         def run_chunk(number: Any, so_far: LaneState) -> LaneState:
-            lanes = lax.dynamic_slice_in_dim(listed, number * chunk, chunk, allow_negative_indices=False)
+            lanes = chunks.positions(number)
 
             def take(value: Any, axis: int | None) -> Any:
                 return value if axis is None else jnp.take(value, lanes, axis, mode="clip")
@@ -152,7 +150,7 @@ class Rounds:
             )
 
         with LIVE_LANES.scope():
-            return lax.fori_loop(0, chunks, run_chunk, before)
+            return chunks.loop(run_chunk, before)
 
     def _end_of_round(self, start: Any, chunks: Any) -> Any:
         """The fewer chunks share the cost of listing the lanes, the longer it is. The last chunk runs to its end."""

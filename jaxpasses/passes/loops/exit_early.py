@@ -51,9 +51,7 @@ class ExitEarly(Pass):
         if EXITS_EARLY.is_on(eqn) or LIVE_LANES.is_on(eqn) or not all(map(_is_plain, (*eqn.invars, *eqn.outvars))):
             return None
         counted = Counted.of(loop, graph)
-        if counted is None or (
-            self.every is None and not loops.is_worth_a_look(loop, counted.estimated_trips, site.target)
-        ):
+        if counted is None or (self.every is None and not loops.is_worth_a_look(loop, site.target)):
             return None
         body = graph.enter(ir.bodies(eqn)[-1])
         read = [i for i, var in enumerate(eqn.outvars) if graph.order.is_read(var)]
@@ -70,7 +68,7 @@ class ExitEarly(Pass):
         return paying[0] if paying else rewrites[0] if freezes else None
 
     def _frozen(self, counted: Counted, freeze: Freeze, target: Target) -> Offer:
-        loop, trips = counted.loop, counted.estimated_trips
+        loop, trips = counted.loop, loops.trips_at_best(counted.loop)
         test = functools.partial(loops.time_to_test, freeze.eqns, freeze.flags, loop)
         if freeze.is_scheduled:
             block = loops.trips_to_test_at_once(freeze.eqns, freeze.flags, trips)
@@ -87,7 +85,7 @@ class ExitEarly(Pass):
         )
 
     def _settled(self, counted: Counted, target: Target) -> Offer:
-        loop, trips = counted.loop, counted.estimated_trips
+        loop, trips = counted.loop, loops.trips_at_best(counted.loop)
         test = functools.partial(loops.time_to_compare, [carry.old for carry in _state(counted)])
         size = self.every or loops.block(test(target), loop, target)
         build = functools.partial(_until_repeated, counted, size)

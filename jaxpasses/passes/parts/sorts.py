@@ -117,7 +117,7 @@ def keep_fast(eqn: ir.Eqn, site: Site) -> Proposal:
         return [lax.reduce_precision(values, 8, 23), jnp.minimum(indices, keys.shape[axis] - 1)]
 
     remark = "kept XLA from turning this sliced top_k into a full sort"
-    return Offer(shielded, [keys], remark, price=lambda target: prices.shielding(eqn, target))
+    return Offer(shielded, [keys], remark, price=lambda target: prices.gain_of_barrier(eqn, target))
 
 
 RULES: dict[str, CutRule] = {"sort": _sort, "top_k": _top_k}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +14,8 @@ from jax import lax
 from jaxpasses import ir
 from jaxpasses.analysis.marks import FLAGGED_ROWS
 from jaxpasses.analysis.masks.placement import Ties
-from jaxpasses.emit.parts import Rows, list_flagged, only_flagged, reading_order, zeros_for_sums
+from jaxpasses.emit.flagged import FlaggedChunks, list_flagged
+from jaxpasses.emit.parts import Rows, only_flagged, reading_order, zeros_for_sums
 from jaxpasses.passes.zeros import cuts
 from jaxpasses.passes.zeros.grids import position
 from jaxpasses.passes.zeros.planning import RowsPlan, Stage
@@ -44,7 +44,7 @@ class Chunks:
         """For each product that is kept, a new variable that holds its chunks."""
         stores = {}
         for var, ties in dict.fromkeys(part for stage in self.plan.stages for part in stage.loaded):
-            rows = [self.size] * self.plan.grid.has_rows(ties)
+            rows = [self.size] if self.plan.grid.has_rows(ties) else []
             shape = [self.most, *rows, *(size for size, tie in zip(ir.shape(var), ties) if not tie)]
             stores[var, ties] = ir.Var(ir.with_shape(var, shape).update(weak_type=False))
         return stores
@@ -88,11 +88,10 @@ class Chunks:
         grid, size = self.plan.grid, self.size
         first = grid.flat_index(group, jnp.int32(0))
         shared = {(var, ties): _slice(values[var], ties, first) for var, ties in stage.taken if not grid.has_rows(ties)}
-        count, listed = flags.sum(dtype=jnp.int32), list_flagged(flags, math.ceil(grid.rows / size) * size)
+        chunks = FlaggedChunks(flags, size, grid.rows)
 
         def one_chunk(i: Any, state: _State) -> _State:
-            rows = lax.dynamic_slice_in_dim(listed, i * size, size, allow_negative_indices=False)
-            index, is_real = grid.flat_index(group, rows), i * size + lax.iota(jnp.int32, size) < count
+            index, is_real = grid.flat_index(group, chunks.positions(i)), chunks.is_real(i)
             parts = {(v, ties): _gather(values[v], ties, index) for v, ties in stage.taken if grid.has_rows(ties)}
             parts |= shared | {part: values[self.stores[part]][state.chunks] for part in stage.loaded}
             self._compute(stage, parts, is_real)
@@ -108,7 +107,7 @@ class Chunks:
 
         if size >= grid.rows:
             return one_chunk(jnp.int32(0), start)
-        return lax.fori_loop(jnp.int32(0), (count + (size - 1)) // size, one_chunk, start)
+        return chunks.loop(one_chunk, start)
 
     def _compute(self, stage: Stage, parts: dict[tuple[ir.Var, Ties], Any], is_real: Any) -> None:
         grid = self.plan.grid
@@ -124,7 +123,8 @@ class Chunks:
     def _write(self, buffer: Any, output: tuple[ir.Var, Ties], part: Any, index: Any, is_real: Any) -> Any:
         (var, ties), grid = output, self.plan.grid
         order, is_sum = self._order(var), self.plan.cuts[self.plan.graph.order.node_of[var]].is_sum(grid)
-        have, want = ([-1] * grid.has_rows(ties) + [a for a in axes if not ties[a]] for axes in (sorted(order), order))
+        rows, untied = [-1] if grid.has_rows(ties) else [], [axis for axis in order if not ties[axis]]
+        have, want = rows + sorted(untied), rows + untied
         part = ir.with_weak_type(lax.transpose(part, list(map(have.index, want))).astype(buffer.dtype), False)
         ties = tuple(ties[axis] for axis in order)
         if grid.has_rows(ties):

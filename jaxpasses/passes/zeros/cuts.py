@@ -136,7 +136,8 @@ def apply(cut: GridCut, operands: Sequence[Any], grid: Grid, chunk: int, graph: 
 
 
 def _of_part(labels: Labels, ties: Ties, grid: Grid) -> list[Hashable]:
-    return [_ROW] * grid.has_rows(ties) + [label for label, tie in zip(labels, ties) if not tie]
+    untied: list[Hashable] = [label for label, tie in zip(labels, ties) if not tie]
+    return [_ROW, *untied] if grid.has_rows(ties) else untied
 
 
 def _like_result(value: Any, operand: Part, cut: GridCut, grid: Grid) -> Any:

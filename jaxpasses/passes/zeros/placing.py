@@ -13,6 +13,7 @@ from jax import lax
 from jaxpasses import ir
 from jaxpasses.analysis.demand.regions import with_expansions
 from jaxpasses.analysis.marks import ALL_LANES
+from jaxpasses.emit.attempts import attempt_if, or_else
 from jaxpasses.emit.masked_writes import all_finite
 from jaxpasses.passes.zeros.chunks import Chunks
 from jaxpasses.passes.zeros.planning import Stage
@@ -118,12 +119,7 @@ class _Branch:
             is_finite = all_finite(inner[var] for var in self.late if var in inner)
             return ir.varying_like(is_finite, self.outputs), results
 
-        def nothing() -> tuple[Any, list[Any]]:
-            results = [ir.with_weak_type(ir.full_like(var, 0), False) for var in self.outputs]
-            return ir.varying_like(jnp.array(False), self.outputs), results
-
-        is_exact, results = lax.cond(may_skip, attempt, nothing)
-        return lax.cond(is_exact, lambda: results, on_all_rows)
+        return or_else(attempt_if(may_skip, attempt, self.outputs, self.outputs), on_all_rows)
 
     def _on_all_rows(self, values: ir.Values) -> list[Any]:
         with ALL_LANES.scope():

@@ -14,8 +14,9 @@ from jaxpasses.analysis.masks.placement import Ties
 from jaxpasses.passes.zeros.planning import RowsPlan
 from jaxpasses.targets import Gain, Target
 from jaxpasses.targets.model import hoisting
-from jaxpasses.targets.prices import lanes, rows
-from jaxpasses.targets.prices.rows import Moved, RowCosts
+from jaxpasses.targets.prices import chunks, rows
+from jaxpasses.targets.prices.chunks import ChunkCosts
+from jaxpasses.targets.prices.rows import Moved
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,8 +44,8 @@ class Priced:
         return self.target.timing(self.plan.graph.jaxpr).total(cut.eqn for cut in self.plan.cuts.values())
 
     @functools.cached_property
-    def costs(self) -> RowCosts:
-        plan, grid, total = self.plan, self.plan.grid, RowCosts()
+    def costs(self) -> ChunkCosts:
+        plan, grid, total = self.plan, self.plan.grid, ChunkCosts()
 
         def moved(parts: Iterable[tuple[ir.Var, Ties]]) -> list[Moved]:
             return [Moved(var, ties, grid.has_rows(ties)) for var, ties in parts]
@@ -57,7 +58,7 @@ class Priced:
 
     @property
     def expected(self) -> float:
-        return rows.expected_flags(self.plan.grid.mask.most / self.siblings, self.plan.grid.size)
+        return chunks.expected_flags(self.plan.grid.mask.most / self.siblings, self.plan.grid.size)
 
     @functools.cached_property
     def chunk(self) -> int:
@@ -98,7 +99,7 @@ class Priced:
         nodes = sorted(plan.between.union(plan.cuts))
         inputs = [var for var in ir.free_variables([graph.eqns[node] for node in nodes]) if not expansion(var, graph)]
         results = [var for var in graph.order.escaping(nodes) if var not in graph.order.results]
-        cost = target.branch + lanes.counting(plan.grid.mask.size, target)
+        cost = target.branch + chunks.counting(plan.grid.mask.size, target)
         cost += target.traffic(plan.beside)
         cost += hoisting.storing_anew([*inputs, *results], graph, target)
         # A value that crosses the branch cannot share its buffer with one on the other side.
@@ -125,4 +126,4 @@ def never_slower(family: Sequence[Priced]) -> bool:
         # A single flag can start a chunk, and so does little to keep others off.
         worst += sum(priced.time(max(min(left, size), size > 1)) for priced, size in zip(same, sizes))
         left = max(left - min(sizes), 0)
-    return worst <= rows.MARGIN * sum(priced.whole for priced in family)
+    return worst <= chunks.MARGIN * sum(priced.whole for priced in family)

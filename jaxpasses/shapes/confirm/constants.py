@@ -67,7 +67,8 @@ def floats_from_sizes(jaxpr: ir.Jaxpr) -> list[ir.Var]:
             if not ir.shape(result) and not ir.has_dtype(result, np.complexfloating):
                 derived.add(result)
                 is_float = all(ir.has_dtype(atom, np.floating) for atom in (result, *eqn.invars))
-                found += [result] * (is_float and not ir.varying_axes(result))
+                if is_float and not ir.varying_axes(result):
+                    found.append(result)
     return list(dict.fromkeys(found))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import jax.numpy as jnp
 
@@ -43,7 +44,7 @@ _VECTOR = 8
 # Threefry is a loop of this many kernels.
 _KERNELS_OF_A_DRAW = 10
 # A cubic factorization does this many operations for each entry of a product.
-FLOPS_OF_A_FACTORIZATION = 5
+_FLOPS_OF_A_FACTORIZATION = 5
 
 
 def arithmetic(eqn: ir.Eqn, target: Rates) -> float:
@@ -68,15 +69,30 @@ def arithmetic(eqn: ir.Eqn, target: Rates) -> float:
     if name in families.SCATTERS:
         return target.element * (INDEX * ir.size(eqn.invars[1]) + 4 * ir.size(eqn.invars[2]))
     if name in ("dot_general", "conv_general_dilated"):
-        return 2 * flop_of(eqn, target) * produced * depth(eqn)
+        return 2 * flop_of(eqn, target) * ir.count(extent(eqn))
     if name in families.FACTORIZATIONS:
         flop = target.flop * target.products.at_highest_precision
-        return FLOPS_OF_A_FACTORIZATION * flop * ir.size(operand) * ir.count(ir.shape(operand)[-1:])
+        return _FLOPS_OF_A_FACTORIZATION * flop * ir.count(extent(eqn))
     if name == "sort":
         return sorting(operand, eqn.params["dimension"], target)
     if name == "fft":
         return _FFT * target.element * _halvings(operand, -1)
     return 0.0
+
+
+def extent(eqn: ir.Eqn) -> tuple[Any, ...]:
+    """The sizes, symbolic or not, to whose product an equation's arithmetic is proportional."""
+    name, result = eqn.primitive.name, ir.shape(eqn.outvars[0])
+    if name in ("dot_general", "conv_general_dilated"):
+        return (*result, *_summed_sizes(eqn))
+    if name in families.FACTORIZATIONS:
+        return (*ir.shape(eqn.invars[0]), *ir.shape(eqn.invars[0])[-1:])
+    return ir.shape(largest_touched(eqn))
+
+
+def largest_touched(eqn: ir.Eqn) -> ir.Atom:
+    read = eqn.invars[1:] if eqn.primitive.name == "gather" else eqn.invars
+    return max((*read, *eqn.outvars), key=ir.size)
 
 
 def iterating_in_a_branch(eqns: Iterable[ir.Eqn], target: Rates) -> float:
@@ -93,7 +109,7 @@ def _halvings(operand: ir.Atom, axis: int) -> float:
     return ir.size(operand) * math.log2(ir.count([ir.shape(operand)[axis]]) + 1)
 
 
-def jumping(runs: float, target: Rates) -> float:
+def seconds_to_jump(runs: float, target: Rates) -> float:
     """Each run of neighbouring elements costs a jump, and at least one line of memory."""
     return runs * (STRIDED * target.element + _LINE * target.byte)
 
@@ -118,12 +134,15 @@ def is_never_in_place(buffer: ir.Atom, target: Rates) -> bool:
 
 def depth(product: ir.Eqn) -> float:
     """How many terms each result sums."""
-    left, right = product.invars
+    return ir.count(_summed_sizes(product))
+
+
+def _summed_sizes(product: ir.Eqn) -> list[Any]:
+    (left, right), numbers = product.invars, product.params["dimension_numbers"]
     if product.primitive.name == "dot_general":
-        (summed, _), _ = product.params["dimension_numbers"]
-        return ir.count(ir.shape(left)[axis] for axis in summed)
-    features = ir.count([ir.shape(right)[product.params["dimension_numbers"].rhs_spec[0]]])
-    return ir.size(right) / max(features, 1)
+        (summed, _), _ = numbers
+        return [ir.shape(left)[axis] for axis in summed]
+    return [ir.shape(right)[axis] for axis in numbers.rhs_spec[1:]]
 
 
 def flop_of(product: ir.Eqn, target: Rates) -> float:

@@ -25,10 +25,10 @@ _LEAST_SHARE_OF_TRIP = 0.1
 
 def narrowing(buffer: ir.Var, writes: Sequence[ir.Eqn], body: ir.Jaxpr, target: Target) -> Gain:
     """Select what is written, and not the whole buffer."""
-    if len(writes) == 1 and _writes_one_slice(writes[0]):  # XLA narrows this itself.
-        return Gain(target.element, target.kernel)
+    if len(writes) == 1 and _writes_one_slice(writes[0]):
+        return Gain.none("XLA narrows this select itself")
     if kernels.is_never_in_place(buffer, target) and releases.converts_again_for_old_values():
-        return Gain(target.element, target.kernel)
+        return Gain.none("this release of XLA converts all of a bfloat16 buffer for each write")
     written = sum(ir.size(ir.slices_of(write)) for write in writes)
     # As it stands, the buffer is copied for the write, and both are read to make a third.
     # A select that is fused into a sum or a gather only makes that read a second buffer.

@@ -10,8 +10,8 @@ from jaxpasses import ir
 from jaxpasses.analysis import families
 from jaxpasses.targets.gain import Gain
 from jaxpasses.targets.model.target import Target, hoisted_time
-from jaxpasses.targets.prices import lanes
-from jaxpasses.targets.prices.lanes import ChunkCosts
+from jaxpasses.targets.prices import chunks, lanes
+from jaxpasses.targets.prices.lanes import ArmCosts
 
 # A trip must take this many times what counting its lanes does.
 MIN_GAIN = 10.0
@@ -46,14 +46,14 @@ def schedule(loop: ir.Loop, count: int, axes: Sequence[int | None], target: Targ
     shared = [atom for atom, axis in zip(loop.eqn.invars, axes) if axis is None]
     whole, starts = _trip(loop, target), _trip(loop, target.starts_only)
     equations = sum(eqn.primitive.name not in families.VIEWS for eqn in ir.walk(loop.body))
-    per_chunk = lanes.fixed_cost(_START_IN_A_CHUNK * starts, _START_IN_A_CHUNK * equations, shared, target)
+    per_chunk = chunks.fixed_cost(_START_IN_A_CHUNK * starts, _START_IN_A_CHUNK * equations, shared, target)
     per_lane = max(whole - starts, target.element) / count
     skipped = lanes.skipped_by_selects(loop.body.eqns, loop.body.outvars, count, loop.body, target)
-    costs = ChunkCosts(count, equations, whole - skipped, 0.0, per_chunk, per_lane)
+    costs = ArmCosts(count, equations, whole - skipped, chunks.ChunkCosts(per_chunk=per_chunk, per_row=per_lane))
     # A chunk's work about equals its fixed cost.
     chunk = min(2 ** max(round(math.log2(per_chunk / per_lane)), 0), max(count // 8, 1))
 
-    listing = lanes.listing(count, target)
+    listing = chunks.listing(count, target)
     moving_all = sum(2 * lanes.time_to_move(atom, (axis,), [count], target) for atom, axis in moved)
     moving = 2 * len(moved) * target.kernel + moving_all * chunk / count
     most = costs.most_lanes(chunk)
@@ -68,7 +68,7 @@ def dropping(loop: ir.Loop, count: int, target: Target) -> Gain:
     """At best one lane runs long after the others. At worst all end together, and are counted on every trip."""
     # jit runs the test of a vmapped loop twice a trip, to go on and to select. Carried flags spare one of the two.
     spared = _repeated_time(ir.bodies(loop.eqn)[0], target) if loop.lanes else 0.0
-    counting = max(lanes.counting(count, target) - spared, 0.0) + _KERNELS_TO_CARRY * target.kernel
+    counting = max(chunks.counting(count, target) - spared, 0.0) + _KERNELS_TO_CARRY * target.kernel
     cost = loop.estimated_trips * counting
     return Gain(loop.estimated_trips * _trip(loop, target), cost, loss=cost)
 

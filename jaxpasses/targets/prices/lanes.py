@@ -17,7 +17,8 @@ from jaxpasses.analysis.views import View
 from jaxpasses.targets.gain import Gain
 from jaxpasses.targets.model import fusion, hoisting, in_place, kernels
 from jaxpasses.targets.model.target import Target
-from jaxpasses.targets.prices import branches
+from jaxpasses.targets.prices import branches, chunks
+from jaxpasses.targets.prices.chunks import ChunkCosts
 
 # A compacted arm is compiled again, so the arms of a select must together be this share of the program's time.
 LEAST_SHARE = 0.05
@@ -29,20 +30,13 @@ NOTABLE_WHOLE_SHARE = 0.2
 # On operands that are the same in every lane, these run once. XLA does as much for elementwise work.
 WORTH_DOING_ONCE = families.FACTORIZATIONS | families.REDUCTIONS | {"dot_general", "conv_general_dilated", "sort"}
 
-# Estimates are rough, and an arm that runs whole keeps more cores busy than a chunk does.
-_MARGIN = 0.7
 # An arm with fewer equations is worth compiling once more, for a chunk that holds a fair share of the lanes.
 _SHORT_ARM = 100
 # Up to this many fusible equations are repeated in each branch, which spares XLA a copy of their result.
 _SHORT_START = 32
-_EQUATIONS_PER_FUSION = 8
-REREADS = 4
 # Shorter rows share a vector instruction with those of other lanes.
 _SHORTEST_SKIPPED_ROW = 16
 _CHUNK_PER_LISTING = 1 / 16
-_KERNELS_TO_COUNT, _KERNELS_TO_LIST = 2, 6
-# In cheap elementwise operations, for each lane: to count the flags, to list them, and to move one value.
-_TO_COUNT, _TO_LIST, _TO_MOVE = 4, 200, 40
 
 
 class Chunking(NamedTuple):
@@ -52,29 +46,13 @@ class Chunking(NamedTuple):
     most: int
 
 
-def counting(lanes: int, target: Target) -> float:
-    return _KERNELS_TO_COUNT * target.kernel + _TO_COUNT * target.element * lanes
-
-
-def listing(lanes: int, target: Target) -> float:
-    return _KERNELS_TO_LIST * target.kernel + _TO_LIST * target.element * lanes
-
-
-def fixed_cost(starts: float, equations: float, shared: Iterable[ir.Atom], target: Target) -> float:
-    """What some work takes on a chunk of any size."""
-    # On all lanes the starts of its fused kernels are hidden; on a small chunk they are not.
-    fusions = target.kernel * equations / _EQUATIONS_PER_FUSION
-    # Every chunk reads the shared operands again, and a product repacks them.
-    return starts + fusions + REREADS * target.traffic(shared) + target.branch
-
-
 def overhead(region: Region, lanes: int, target: Target) -> float:
     """The time to count the flags, to branch, and to move values in and out of the branch."""
     graph, results = region.graph, [choice.eqn.outvars[0] for choice in region.choices]
     storing = hoisting.storing_anew([*branches.inputs_of(region), *results], graph, target)
     # A select could have overwritten the carry that it reads. A branch writes elsewhere, and that is copied back.
     copying = sum(target.copying([var]) for var in results if in_place.is_carried(var, graph))
-    return target.branch + counting(lanes, target) + storing + copying
+    return target.branch + chunks.counting(lanes, target) + storing + copying
 
 
 def compaction(region: Region, cases: Sequence[int], flags: Sequence[View], target: Target) -> Gain:
@@ -125,13 +103,16 @@ def is_worth_doing_once(eqn: ir.Eqn, graph: Graph, target: Target) -> bool:
 
 def is_worth_summing_within(eqn: ir.Eqn) -> bool:
     """It must make more than it reads. A convolution is far slower with a group for each lane, whatever it makes."""
-    operands = eqn.invars[1:] if eqn.primitive.name in families.SCATTERS else eqn.invars
-    return eqn.primitive.name == "conv_general_dilated" or ir.size(eqn.outvars[0]) > sum(map(ir.size, operands))
+    return eqn.primitive.name == "conv_general_dilated" or ir.size(eqn.outvars[0]) > sum(map(ir.size, _factors(eqn)))
+
+
+def _factors(product: ir.Eqn) -> Sequence[ir.Atom]:
+    return product.invars[1:] if product.primitive.name in families.SCATTERS else product.invars
 
 
 def summing_within(products: Sequence[ir.Eqn], target: Target) -> Gain:
     """Each lane's result is no longer stored, but the operands are copied to zero the lanes that do not count."""
-    operands = [atom for eqn in products for atom in eqn.invars[eqn.primitive.name in families.SCATTERS :]]
+    operands = [atom for eqn in products for atom in _factors(eqn)]
     cost = 2 * target.kernel * len(operands) + target.storing(operands)
     grouped = [eqn for eqn in products if eqn.primitive.name == "conv_general_dilated"]
     saving = target.storing(eqn.outvars[0] for eqn in products) + sum(
@@ -145,18 +126,16 @@ def is_worth_repeating(eqns: Sequence[ir.Eqn]) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class ChunkCosts:
+class ArmCosts:
     """The times, in seconds, of an arm that runs whole or in chunks."""
 
     lanes: int
     equations: int
     whole: float
-    listing: float
-    per_chunk: float
-    per_lane: float
+    in_chunks: ChunkCosts
 
     @classmethod
-    def estimate(cls, arm: Restriction, results: Sequence[tuple[ir.Var, Axes]], target: Target) -> ChunkCosts:
+    def estimate(cls, arm: Restriction, results: Sequence[tuple[ir.Var, Axes]], target: Target) -> ArmCosts:
         eqns, lanes, timing = arm.partial_eqns(), math.prod(arm.counts), target.timing(arm.graph.jaxpr)
         equations, starts = sum(map(ir.code_size, eqns)), target.starts_only.timing(arm.graph.jaxpr).total(eqns)
         shared = set(ir.free_variables(eqns)).difference(var for var, _ in arm.taken)
@@ -166,25 +145,23 @@ class ChunkCosts:
         # The chunks write into the other arm's results, which must be stored first.
         starting = target.storing(var for var, _ in results)
         rows = _fused_into_selects(results, arm.graph, target)
-        return cls(
-            lanes,
-            equations,
-            whole=timing.total(eqns) - skipped_by_selects(eqns, rows, lanes, arm.graph.jaxpr, target),
-            listing=listing(lanes, target) + starting,
-            per_chunk=fixed_cost(starts, equations, reread, target) + len(moved) * target.kernel,
-            per_lane=(timing.in_full(eqns) - starts + moving) / lanes,
+        in_chunks = ChunkCosts(
+            start=chunks.listing(lanes, target) + starting,
+            per_chunk=chunks.fixed_cost(starts, equations, reread, target) + len(moved) * target.kernel,
+            per_row=(timing.in_full(eqns) - starts + moving) / lanes,
         )
+        whole = timing.total(eqns) - skipped_by_selects(eqns, rows, lanes, arm.graph.jaxpr, target)
+        return cls(lanes, equations, whole, in_chunks)
 
     def best_chunk(self) -> int:
         """The power of two at which a chunk's work about equals its fixed cost, or is small beside the listing."""
-        work = max(self.per_chunk, _CHUNK_PER_LISTING * self.listing)
-        balanced = 2 ** max(0, round(math.log2(work / self.per_lane)))
+        work = max(self.in_chunks.per_chunk, _CHUNK_PER_LISTING * self.in_chunks.start)
+        balanced = 2 ** max(0, round(math.log2(work / self.in_chunks.per_row)))
         return min(balanced, max(self.lanes // 4, 1))
 
     def most_lanes(self, chunk: int) -> int:
         """The most flagged lanes for which chunks of this size beat the whole arm."""
-        chunks = int((_MARGIN * self.whole - self.listing) / (self.per_chunk + chunk * self.per_lane))
-        return min(max(chunks, 0) * chunk, self.lanes)
+        return min(max(self.in_chunks.most_chunks(self.whole, 1, chunk), 0) * chunk, self.lanes)
 
     def chunkings(self, cases: int) -> list[Chunking]:
         """The best chunk and, for a short arm, a wide one that serves more lanes or a narrow one for very few."""
@@ -202,8 +179,5 @@ class ChunkCosts:
 def time_to_move(var: ir.Atom, axes: Axes, counts: Sequence[int], target: Target) -> float:
     """The time to gather or scatter every lane of a value."""
     # One that lacks some of the lane axes is gathered again for each position along them.
-    repeats = math.prod(count for count, axis in zip(counts, axes) if axis is None)
-    last, count = max((axis, count) for axis, count in zip(axes, counts) if axis is not None)
-    runs = ir.size(var) * count / max(ir.count(ir.shape(var)[last:]), 1)
-    jumping = kernels.jumping(runs, target)
-    return repeats * (target.storing([var]) + jumping) + _TO_MOVE * target.element * math.prod(counts)
+    own = {axis: count for axis, count in zip(axes, counts) if axis is not None}
+    return math.prod(counts) * chunks.moving_a_row(var, own, target)

@@ -17,6 +17,7 @@ MIN_GAIN = 4.0
 _TESTING_SHARE = 0.015
 # A loop is worth a test if it has this many blocks of trips. One that has no flag must also have this many trips.
 _FEWEST_BLOCKS, _FEWEST_TRIPS_TO_SETTLE = 4, 16
+_TRIPS_OF_A_LONG_LOOP = 64
 _KERNELS_TO_TEST = 3
 # A loop whose number of trips XLA does not know compares its counter on each.
 _KERNELS_TO_COUNT = 0.25
@@ -36,7 +37,13 @@ def trip_time(loop: ir.Loop, target: Target) -> float:
     return target.kernel + fastest.timing(body.jaxpr).of_body - hoisted_time(body.jaxpr, body.fixed, fastest)
 
 
-def is_worth_a_look(loop: ir.Loop, trips: int, target: Target) -> bool:
+def trips_at_best(loop: ir.Loop) -> int:
+    """A saving is reckoned on the data that suits a rewrite, and for a test within a loop that is a long loop."""
+    return loop.estimated_trips if loop.is_scan else _TRIPS_OF_A_LONG_LOOP
+
+
+def is_worth_a_look(loop: ir.Loop, target: Target) -> bool:
+    trips = trips_at_best(loop)
     return trips >= _FEWEST_BLOCKS and trips * trip_time(loop, target) > MIN_GAIN * target.call
 
 
@@ -107,9 +114,11 @@ def hoisting(work: float, values: Sequence[ir.Atom], outer: ir.Loop, inner: ir.L
     """Work for each trip of an inner scan is done once, and stacked, and not for each trip of the outer loop."""
     stacked = inner.length * sum(map(ir.nbytes, values))
     fits = stacked <= max(_HOISTED_BYTES, _HOISTED_MULTIPLE * sum(map(ir.nbytes, outer.eqn.invars)))
+    if not fits:
+        return Gain.none("the hoisted values would take too much memory")
     trips, runs = outer.estimated_trips, inner.length
     cost = runs * (target.storing(values) + trips * (target.kernel + 2 * target.traffic(values)))
-    return Gain((trips - 1) * runs * work if fits else target.element, cost)
+    return Gain((trips - 1) * runs * work, cost)
 
 
 def summing_first(work: float, summed: Sequence[ir.Atom], trips: int, target: Target) -> Gain:

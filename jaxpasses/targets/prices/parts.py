@@ -61,7 +61,7 @@ def taking(var: ir.Var, part: Part, readers: Sequence[ir.Eqn], target: Target) -
     last = max((axis for axis, _ in part.spans), default=0)
     span = part.by_axis[last]
     block = ir.count(ir.shape(var)[last:]) / (span.outer * span.count) * (span.size if span.step == 1 else 1)
-    jumping = kernels.jumping(ir.size(var) * part.share / block, target)
+    jumping = kernels.seconds_to_jump(ir.size(var) * part.share / block, target)
     if not part.rows and all(eqn.primitive.name in families.FUSIBLE for eqn in readers):
         return jumping
     if target.platform == "gpu" and all(eqn.primitive.name in _FUSING_ON_A_GPU for eqn in readers):
@@ -80,7 +80,7 @@ def on_diagonal(eqn: ir.Eqn, length: int, graph: Graph, target: Target) -> Gain:
     making = timing.total(maker for atom in eqn.invars if (maker := graph.producer(atom)) and _is_masking(maker))
     is_product = eqn.primitive.name == "dot_general"
     moving = target.storing(eqn.outvars) if is_product else 0.0
-    picking = kernels.jumping(min(map(ir.size, eqn.invars)) / length, target)
+    picking = kernels.seconds_to_jump(min(map(ir.size, eqn.invars)) / length, target)
     return Gain((timing.seconds(eqn) + making) * (1 - 1 / length), target.kernel + picking + moving)
 
 
@@ -107,7 +107,7 @@ def ranking(sort: ir.Eqn, k: int, share: float, target: Target) -> float:
     return sorting - ranked - 2 * target.kernel
 
 
-def shielding(top_k: ir.Eqn, target: Target) -> Gain:
+def gain_of_barrier(top_k: ir.Eqn, target: Target) -> Gain:
     (keys,) = top_k.invars
     return Gain(kernels.sorting(keys, top_k.params["axis"], target), 2 * target.kernel + target.storing(top_k.outvars))
 

@@ -55,19 +55,9 @@ def _terms(jaxpr: Any, target: Target) -> Iterator[tuple[float, tuple[Any, ...]]
 
 
 def _of_equation(eqn: ir.Eqn, target: Target) -> Iterator[tuple[float, tuple[Any, ...]]]:
-    name, result = eqn.primitive.name, ir.shape(eqn.outvars[0])
-    largest = max((*eqn.invars[name == "gather" :], *eqn.outvars), key=ir.size)
-    if name == "dot_general":
-        (summed, _), _ = eqn.params["dimension_numbers"]
-        yield 2 * target.flop, (*result, *(ir.shape(eqn.invars[0])[axis] for axis in summed))
-    elif name == "conv_general_dilated":
-        taps = eqn.params["dimension_numbers"].rhs_spec[1:]
-        yield 2 * target.flop, (*result, *(ir.shape(eqn.invars[1])[axis] for axis in taps))
-    elif name in families.FACTORIZATIONS:
-        yield kernels.FLOPS_OF_A_FACTORIZATION * target.flop, (*result, *ir.shape(eqn.invars[0])[-1:])
-    else:
-        yield kernels.arithmetic(eqn, target) / max(ir.size(largest), 1), ir.shape(largest)
-    if name not in families.CHEAP_ELEMENTWISE:
+    extent, largest = kernels.extent(eqn), kernels.largest_touched(eqn)
+    yield kernels.arithmetic(eqn, target) / max(ir.count(extent), 1), extent
+    if eqn.primitive.name not in families.CHEAP_ELEMENTWISE:
         yield target.traffic([largest]) / max(ir.size(largest), 1), ir.shape(largest)
 
 

@@ -52,6 +52,8 @@ class Context:
     pass_name: str = "pass"
     # Whether the program is one step of a loop that its caller holds.
     _in_callers_loop: bool = dataclasses.field(default=False, repr=False, compare=False)
+    # The passes that run with this one.
+    _pipeline: Sequence[object] = dataclasses.field(default=(), repr=False, compare=False)
     # For each missed rewrite, the work that it would have saved.
     _held_up: dict[Remark, list[ir.Eqn]] = dataclasses.field(default_factory=dict, repr=False, compare=False)
 

@@ -142,7 +142,7 @@ class Pipeline:
         """None if an optional pass has failed."""
         name, reported, start = name_of(one), len(context.remarks), time.perf_counter()
         try:
-            result = one(jaxpr, dataclasses.replace(context, pass_name=name))
+            result = one(jaxpr, dataclasses.replace(context, pass_name=name, _pipeline=self.passes))
             if result is not jaxpr:
                 ir.check_same_type(jaxpr, result)
                 if self.verify:

@@ -33,6 +33,7 @@ REDUCTIONS = frozenset(
 CUMULATIVE = frozenset("cumlogsumexp cummax cummin cumprod cumsum".split())
 SCATTERS = frozenset("scatter scatter-add scatter-max scatter-min scatter-mul scatter-sub".split())
 WRITES = SCATTERS | {"dynamic_update_slice"}
+MOVING = VIEWS | WRITES | {"gather"}
 # These draw until a draw is accepted.
 SAMPLERS = frozenset({"random_gamma", "random_poisson"})
 RANDOM = frozenset("random_bits random_fold_in random_seed random_split threefry2x32".split())

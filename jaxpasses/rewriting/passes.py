@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import numbers
 from collections.abc import Sequence
 from typing import ClassVar
@@ -17,7 +18,7 @@ from jaxpasses.rewriting.driver import Driver
 from jaxpasses.rewriting.offers import Note
 from jaxpasses.rewriting.per_device import per_device
 from jaxpasses.rewriting.rules import Rule
-from jaxpasses.targets import Target
+from jaxpasses.targets import Target, for_platform
 
 
 class Pass:
@@ -29,6 +30,10 @@ class Pass:
     _keeps_flat_form: ClassVar[bool] = False
     # Whether, under explicit sharding, it is tried on each device's shards.
     _runs_per_device: ClassVar[bool] = False
+    # Whether its offers are weighed against those of a rule that yields.
+    _is_rival: ClassVar[bool] = False
+    # Whether it runs only after the other default passes have stopped repeating.
+    _runs_last: ClassVar[bool] = False
 
     def __call__(self, jaxpr: ir.Jaxpr, context: Context) -> ir.Jaxpr:
         context, reported = dataclasses.replace(context, pass_name=self._name), len(context.remarks)
@@ -62,12 +67,19 @@ class Pass:
 
     def _rewrite(self, jaxpr: ir.Jaxpr, context: Context) -> tuple[ir.Jaxpr, list[Note]]:
         """A pass that needs the whole program at once overrides this."""
-        driver = Driver(jaxpr, context)
+        others = [one for one in context._pipeline if isinstance(one, Pass)]
+        target = functools.reduce(lambda target, one: one._repriced(target), others, for_platform(context.platform))
+        rivals = [rule for one in others if one._is_rival for rule in one._rules(target)]
+        driver = Driver(jaxpr, context, target, rivals)
         name = type(self), id(self), context.platform, context.strict, context.differentiable
         rules = list(self._rules(driver.target))
         if self._runs_per_device and context.device_count > 1 and not context.differentiable:
             rules.insert(0, per_device(tuple(rules), context))
         return driver.run(rules, name), driver.notes
+
+    def _repriced(self, target: Target) -> Target:
+        """The times that all passes should reckon with, given that this one will run."""
+        return target
 
     def _lost_callback(self, before: ir.Jaxpr, after: ir.Jaxpr) -> Note | None:
         return guards.lost_callback(None if self._prunes else before, after)

@@ -17,6 +17,7 @@ from jaxpasses.emit import on_shards
 from jaxpasses.rewriting.driver import Driver
 from jaxpasses.rewriting.offers import Offer
 from jaxpasses.rewriting.rules import Rule, Site
+from jaxpasses.targets.model.compiling import size_of
 
 
 def per_device(rules: Sequence[Rule], context: Context) -> Rule:
@@ -42,9 +43,12 @@ def per_device(rules: Sequence[Rule], context: Context) -> Rule:
             # The new driver cannot see who reads these results.
             is_watched = any(var in watched(graph) for var in outputs)
             own = dataclasses.replace(context, strict=context.strict or is_watched, _in_callers_loop=in_loop)
-            driver = Driver(code, own)
+            driver = Driver(code, own, site.target)
             if (rewritten := driver.run(rules, object())) is not code:
-                yield Offer(rewritten, inputs, at=eqns[-1], replaces=nodes, outputs=outputs, notes=driver.notes)
+                growth = max(size_of(rewritten) - size_of(code), 0)
+                yield Offer(
+                    rewritten, inputs, at=eqns[-1], replaces=nodes, outputs=outputs, growth=growth, notes=driver.notes
+                )
 
     return Rule(None, propose, enters=lambda eqn: eqn.primitive.name != "shard_map")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -21,7 +22,7 @@ from jaxpasses.targets.model.target import Timing
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Rule:
-    """Proposes rewrites of one body. The driver decides on each before it asks for the next.
+    """Makes offers for one body. Several may be for the same work.
 
     Attributes:
         primitives: A body that has none of these is not shown to it. None stands for all.
@@ -31,6 +32,8 @@ class Rule:
         inside_first: Whether to rewrite bodies before what holds them, and so never to see its own new code.
         enters: Whether to go into the bodies of an equation.
         avoids: Equations with these marks neither match nor are entered.
+        yields: Whether it leaves work to another pass that would win more, since none can improve its code.
+        weighs_own_growth: Whether it decides by itself what share of the time repays its code.
     """
 
     primitives: Collection[str] | None
@@ -41,20 +44,31 @@ class Rule:
     inside_first: bool = False
     enters: Callable[[ir.Eqn], bool] = lambda eqn: True
     avoids: Collection[Mark] = ()
+    yields: bool = False
+    weighs_own_growth: bool = False
+
+    def goes_into(self, eqn: ir.Eqn) -> bool:
+        return self.enters(eqn) and not self.leaves_alone(eqn)
+
+    def reaches(self, graph: Graph) -> bool:
+        return graph.outer is None or (self.goes_into(graph.outer[1].parent) and self.reaches(graph.outer[0]))
 
     def leaves_alone(self, eqn: ir.Eqn) -> bool:
         is_fallback = eqn.primitive.name in ir.LOOPS and FALLBACK.is_on(eqn)
         return is_fallback or any(mark.is_on(eqn) for mark in self.avoids)
 
     @staticmethod
-    def for_each(primitives: Collection[str], propose: Callable[[ir.Eqn, Site], Proposal], **options: Any) -> Rule:
+    def for_each(
+        primitives: Collection[str], propose: Callable[[ir.Eqn, Site], Proposal | list[Offer]], **options: Any
+    ) -> Rule:
         """A rule that looks at one equation at a time."""
 
         def propose_for_each(site: Site) -> Iterator[Proposal]:
             for eqn in site.matches:
-                proposal = propose(eqn, site)
-                if proposal is not None:
-                    yield proposal if proposal.at else dataclasses.replace(proposal, at=eqn)
+                answer = propose(eqn, site)
+                for proposal in answer if isinstance(answer, list) else [answer]:
+                    if proposal is not None:
+                        yield proposal if proposal.at else dataclasses.replace(proposal, at=eqn)
 
         return Rule(primitives, propose_for_each, **options)
 
@@ -99,6 +113,11 @@ class Site:
     @functools.cached_property
     def _least_time(self) -> float:
         return worst_case.least_time(self.graph, self.target)
+
+    def for_trying(self, rule: Rule) -> Site:
+        """The same body for another rule, whose offers are charged to nobody."""
+        budget, losses = copy.copy(self.budget), copy.copy(self.losses)
+        return dataclasses.replace(self, rule=rule, budget=budget, losses=losses, claimed=set())
 
     def claim(self, nodes: Collection[int]) -> None:
         self.claimed.update(nodes)

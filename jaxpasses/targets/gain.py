@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 
+# Two passes that win about as much from the same work are told apart by no estimate. The later one keeps it.
+MARGIN_OVER_A_RIVAL = 1.1
+
 
 @dataclasses.dataclass(frozen=True)
 class Gain:

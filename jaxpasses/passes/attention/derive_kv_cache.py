@@ -42,7 +42,8 @@ class DeriveKVCache(Pass):
         self._require_at_least(0, "min_gain")
 
     def _rules(self, target: Target) -> Sequence[Rule]:
-        return [Rule.for_each(ir.LOOPS, _propose, min_gain=self.min_gain, avoids=[DERIVED_CACHE])]
+        options = {"min_gain": self.min_gain, "avoids": [DERIVED_CACHE], "weighs_own_growth": True}
+        return [Rule.for_each(ir.LOOPS, _propose, **options)]
 
 
 def _propose(eqn: ir.Eqn, site: Site) -> Proposal:
@@ -92,7 +93,8 @@ def _propose(eqn: ir.Eqn, site: Site) -> Proposal:
     remark = f"each trip computes one of {length} positions, from {plural(len(cached), 'new cache')}"
     hazards = Hazard.DROPS_NAN | Hazard.INDEXES | Hazard.BRANCHES
     remark += memory_note(sum(map(ir.nbytes, cached)), "the caches")
-    return Offer(found.build, eqn.invars, remark, price=price, hazards=hazards)
+    # The model is compiled twice more: to fill the caches, and for one position.
+    return Offer(found.build, eqn.invars, remark, price=price, hazards=hazards, growth=2 * sum(map(ir.code_size, dear)))
 
 
 def _given(loop: ir.Loop, writes: dict[ir.Carry, Access], reads: Sequence[Access], graph: Graph) -> dict[ir.Var, Fact]:

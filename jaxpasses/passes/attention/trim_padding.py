@@ -45,7 +45,8 @@ class TrimPadding(Pass):
 
     def _rules(self, target: Target) -> Sequence[Rule]:
         min_gain = prices.MIN_GAIN_TO_TRIM if self.lengths is None else 0
-        return [Rule({"exp"}, self._propose_all, min_gain, avoids=[ATTENTION_WINDOW, DERIVED_CACHE, SHORTER_LENGTH])]
+        avoids = [ATTENTION_WINDOW, DERIVED_CACHE, SHORTER_LENGTH]
+        return [Rule({"exp"}, self._propose_all, min_gain, avoids=avoids, weighs_own_growth=True)]
 
     def _propose_all(self, site: Site) -> Iterator[Proposal]:
         graph = site.graph
@@ -111,6 +112,7 @@ class TrimPadding(Pass):
             outputs=trimmed.outputs,
             price=functools.partial(prices.trimming, graph, cut, eqns, trimmed.outputs),
             hazards=Hazard.DROPS_NAN | Hazard.INDEXES | Hazard.BRANCHES,
+            growth=len(lengths) * size,
         )
 
 

@@ -42,6 +42,7 @@ class WindowAttention(Pass):
 
     windows: Sequence[int] | None = None
     _runs_per_device = True
+    _is_rival = True
 
     def __post_init__(self) -> None:
         if self.windows is not None:

@@ -44,6 +44,7 @@ class CompactLanes(Pass):
     max_share: float | None = None
     min_gain: float = 8.0
     _runs_per_device = True
+    _is_rival = True
 
     def __post_init__(self) -> None:
         self._require_at_least(0, "min_gain")
@@ -102,12 +103,12 @@ class CompactLanes(Pass):
         varying = ir.varying_axes(region.choices[0].selector)
         work = restrict(graph, wanted, shape, owned=set(nodes), may_take=lambda atom: ir.varying_axes(atom) >= varying)
         results = [(choice.eqn.outvars[0], view.axes) for choice, view in zip(region.choices, flags)]
-        chunkings = (
-            self._chunkings(ArmCosts.estimate(work, results, site.target), region.case_count) if work.partial else []
-        )
+        costs = ArmCosts.estimate(work, results, site.target) if work.partial else None
+        chunkings = self._chunkings(costs, region.case_count) if costs else []
+        usual_saving = costs.usual_saving(chunkings, region.case_count) if costs else 0.0
         # A mask with a flag for each element is seldom all false, so skipping alone is not worth a branch there.
         is_mask = len(shape) > 1 and all(ir.size(result) == math.prod(shape) for result, _ in results)
-        return Arm(case, time, work, chunkings) if chunkings or not is_mask else None
+        return Arm(case, time, work, chunkings, usual_saving) if chunkings or not is_mask else None
 
     def _chunkings(self, costs: ArmCosts, cases: int) -> list[Chunking]:
         if self.chunk is None and self.max_share is None:
@@ -118,7 +119,8 @@ class CompactLanes(Pass):
 
 
 def _price(region: Region, arms: Sequence[Arm], flags: Sequence[View], target: Target) -> Gain:
-    return lanes.compaction(region, [arm.case for arm in arms], flags, target)
+    gain = lanes.compaction(region, [arm.case for arm in arms], flags, target)
+    return dataclasses.replace(gain, usual=sum(arm.usual_saving for arm in arms) - gain.cost)
 
 
 def _rewrite(compaction: Compaction, site: Site) -> Offer:

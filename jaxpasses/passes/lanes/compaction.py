@@ -34,6 +34,7 @@ class Arm:
     time: float
     work: Restriction
     chunkings: Sequence[Chunking]
+    usual_saving: float
 
     @property
     def growth(self) -> int:

@@ -25,7 +25,6 @@ from jaxpasses.rewriting.wording import named, plural
 from jaxpasses.targets import Gain, Target
 from jaxpasses.targets.prices import parts as prices
 
-_MOVING = families.VIEWS | families.WRITES | {"gather"}
 _MOST_SWEEPS = 4
 
 
@@ -38,6 +37,7 @@ class ComputeParts(Pass):
     """
 
     min_gain: float = 2.0
+    _is_rival = True
 
     def __post_init__(self) -> None:
         self._require_at_least(0, "min_gain")
@@ -110,7 +110,7 @@ def _is_work(eqn: ir.Eqn) -> bool:
     """Cutting what only moves data, or what gives a single number from others, would gain nothing."""
     if eqn.primitive.name == "reduce_sum":
         return ir.size(eqn.invars[0]) > ir.size(eqn.outvars[0])
-    return eqn.primitive.name not in _MOVING and any(ir.size(atom) > 1 for atom in (*eqn.invars, *eqn.outvars))
+    return eqn.primitive.name not in families.MOVING and any(ir.size(atom) > 1 for atom in (*eqn.invars, *eqn.outvars))
 
 
 def _price(plan: PartsPlan, group: Sequence[int], target: Target) -> Gain:

@@ -64,12 +64,13 @@ def read_diagonal(eqn: ir.Eqn, site: Site) -> Proposal:
         if is_product and kept in signature.operands[1 - side]:
             continue
         build = functools.partial(_scaling if is_product else _sum, eqn, signature, side, diagonal)
+        hazards = Hazard.INDEXES | Hazard.BRANCHES if is_product else Hazard.INDEXES
         return Offer(
             build,
             eqn.invars,
             "a product with a diagonal matrix became a scaling" if is_product else "this sum reads only the diagonal",
             price=functools.partial(prices.on_diagonal, eqn, ir.shape(atom)[diagonal.axes[0]], graph),
-            hazards=Hazard.INDEXES | (Hazard.DROPS_NAN if diagonal.is_multiplied else Hazard.NONE),
+            hazards=hazards | (Hazard.DROPS_NAN if diagonal.is_multiplied else Hazard.NONE),
         )
     return None
 
@@ -114,7 +115,10 @@ def _scaling(eqn: ir.Eqn, signature: Signature, side: int, diagonal: Diagonal, *
     result = _padded(contract(eqn, operands, labels, signature.results[0]), eqn, signature.results[0], kept, diagonal)
     if not ir.has_dtype(eqn.outvars[0], jnp.inexact):
         return result
-    return _with_nans_of_zeros(result, eqn, signature, side, diagonal, arrays[1 - side])
+    with OWN_TEST.scope():
+        is_finite = jnp.isfinite(arrays[1 - side].sum())
+    with_nans = functools.partial(_with_nans_of_zeros, result, eqn, signature, side, diagonal, arrays[1 - side])
+    return lax.cond(is_finite, lambda: result, with_nans)
 
 
 def _with_nans_of_zeros(
@@ -124,15 +128,17 @@ def _with_nans_of_zeros(
     (result_labels,), labels = signature.results, signature.operands[1 - side]
     summed, kept = (signature.operands[side][axis] for axis in diagonal.axes)
     axis, (start, low) = labels.index(summed), diagonal.starts
+    length, position = other.shape[axis], lax.broadcasted_iota(jnp.int32, other.shape, axis)
     with OWN_TEST.scope():
-        is_bad = (~jnp.isfinite(other)).astype(jnp.int32)
-    # For each position of the result, how many of them stood beside a zero.
-    own = lax.slice_in_dim(is_bad, start, start + diagonal.size, axis=axis)
-    pads = [(0, 0)] * other.ndim
-    pads[axis] = low, ir.shape(eqn.invars[side])[diagonal.axes[1]] - low - diagonal.size
-    beside_zeros = is_bad.sum(axis, keepdims=True) - jnp.pad(own, pads)
+        is_finite = jnp.isfinite(other)
+    first = jnp.where(is_finite, length, position).min(axis, keepdims=True)
+    last = jnp.where(is_finite, -1, position).max(axis, keepdims=True)
+    # Each position of the result meets one element on the diagonal, and all others beside a zero.
+    own = lax.iota(jnp.int32, ir.shape(eqn.invars[side])[diagonal.axes[1]]) + (start - low)
+    own = lax.expand_dims(own, [i for i in range(other.ndim) if i != axis])
+    is_beside_a_zero = (last >= 0) & ((first != own) | (last != own))
     names = [kept if label == summed else label for label in labels]
-    is_spoilt = (beside_zeros > 0).any([i for i, name in enumerate(names) if name not in result_labels])
+    is_spoilt = is_beside_a_zero.any([i for i, name in enumerate(names) if name not in result_labels])
     places = [result_labels.index(name) for name in names if name in result_labels]
     return jnp.where(spread(is_spoilt, result.shape, places), jnp.full_like(result, jnp.nan), result)
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from jaxpasses import ir
 from jaxpasses.analysis import effects, families
 from jaxpasses.analysis.graph import Graph
+from jaxpasses.analysis.marks import ALL_LANES
 from jaxpasses.analysis.masks import finding, placement
 from jaxpasses.analysis.masks.finding import Mask
 from jaxpasses.analysis.masks.placement import Masking
@@ -103,6 +104,8 @@ def _made_by(eqn: ir.Eqn, position: int, graph: Graph) -> Iterator[Need]:
         for zero in zeros_of(graph).of_operands(eqn, graph)[1 - position]:
             if zero.masking and (masking := placement.across(zero.masking, eqn, 1 - position, position, graph)):
                 yield Need(masking, Rest.UNCHANGED if name == "div" else Rest.ZEROS)
+    elif name == "select_n" and ALL_LANES.is_on(eqn):  # It runs only when most lanes are flagged.
+        return
     elif name == "select_n" and position and ir.shape(eqn.invars[0]) and ir.shape(operand):
         if masking := Masking.of(finding.taking_case(eqn, position - 1, graph), operand):
             yield Need(masking, Rest.ANYTHING)

@@ -75,6 +75,11 @@ class Priced:
         return self.whole - self.time(self.expected)
 
     @property
+    def usual_saving(self) -> float:
+        grid = self.plan.grid
+        return self.whole - chunks.on_usual_data(self.time, grid.mask.most / self.siblings, grid.size)
+
+    @property
     def is_bounded(self) -> bool:
         """Whether the mask alone shows that most of the grid is off."""
         return not self.plan.exceptions and 2 * self.plan.grid.mask.most <= self.plan.grid.size
@@ -92,7 +97,7 @@ class Priced:
 
     def gain(self, target: Target) -> Gain:
         priced = self._on(target)
-        return Gain(max(priced.saving, target.element), priced.costs.start)
+        return Gain(max(priced.saving, target.element), priced.costs.start, usual=priced.usual_saving)
 
     def gain_under_a_branch(self, target: Target) -> Gain:
         priced, plan, graph = self._on(target), self.plan, self.plan.graph
@@ -105,7 +110,8 @@ class Priced:
         # A value that crosses the branch cannot share its buffer with one on the other side.
         crossing = [var for var in (*inputs, *results) if var in graph.order.node_of]
         loss = cost + target.traffic(crossing) + hoisting.lost_conversions(nodes, graph, target)
-        return Gain(max(priced.saving * (priced.gainful_chunks > 0), target.element), cost, loss)
+        saving = priced.saving if priced.gainful_chunks > 0 else 0.0
+        return Gain(max(saving, target.element), cost, loss, usual=priced.usual_saving - cost)
 
     def _on(self, target: Target) -> Priced:
         return self if target is self.target else dataclasses.replace(self, target=target)

@@ -16,13 +16,7 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from jaxpasses import ir
 from jaxpasses.analysis import families
-from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.marks import ALL_LANES, ATTENTION_WINDOW, FLAGGED_LANES, FLAGGED_ROWS, SPLIT_LOOP, is_usually_on
-from jaxpasses.analysis.masks import finding
-from jaxpasses.analysis.masks.finding import Indexed, Mask
-from jaxpasses.analysis.masks.placement import Ties
-from jaxpasses.analysis.masks.vanishing import PRODUCTS
-from jaxpasses.analysis.masks.zeros import zero_where
 from jaxpasses.passes.zeros import placing
 from jaxpasses.passes.zeros.grids import Grid
 from jaxpasses.passes.zeros.planning import RowsPlan, RowsPlanner
@@ -52,11 +46,8 @@ class SkipZeros(Pass):
             self._require_at_least(1, "chunk", whole=True)
 
     def _rules(self, target: Target) -> Sequence[Rule]:
-        return [
-            Rule(
-                {"dot_general", "gather", "mul", "select_n"}, self._propose, self.min_gain, avoids=[*_MARKS, SPLIT_LOOP]
-            )
-        ]
+        primitives = {"dot_general", "gather", "mul", "select_n"}
+        return [Rule(primitives, self._propose, self.min_gain, avoids=[*_MARKS, SPLIT_LOOP], yields=True)]
 
     def _propose(self, site: Site) -> Iterator[Proposal]:
         graph = site.graph
@@ -76,7 +67,7 @@ class SkipZeros(Pass):
         for grids in by_family.values():
             family = self._plan(grids, planner, marked | site.fixed, site)
             family = [priced.keeping_products() if priced.is_bounded else priced for priced in family]
-            if not family or all(_ends_at_its_flags(priced.plan) for priced in family):
+            if not family:
                 continue
             needs_original = any(priced.plan.beside for priced in family) and not _is_router(family[0])
             if not needs_original and self._wins_alone(family):
@@ -85,9 +76,7 @@ class SkipZeros(Pass):
                 unbounded += family
         for priced in unbounded:
             if self._has_share(priced.whole, rows.LEAST_SHARE_UNDER_A_BRANCH, site):
-                yield (
-                    None if _ends_at_its_flags(priced.plan) else placing.under_a_branch(priced.keeping_products(), site)
-                )
+                yield placing.under_a_branch(priced.keeping_products(), site)
 
     def _wins_alone(self, family: Sequence[Priced]) -> bool:
         return never_slower(family) if self.min_gain else family[0].siblings > 1 or family[0].is_bounded
@@ -109,7 +98,7 @@ class SkipZeros(Pass):
         family, siblings = [], len({(grid.mask, grid.picks) for grid in grids})
         for grid in grids:
             plans = (planner.plan(grouped, fixed) for grouped in planner.groupings(grid, site.timing.seconds))
-            options = [Priced(plan, site.target, siblings, self.chunk) for plan in plans if _is_ours(plan)]
+            options = [Priced(plan, site.target, siblings, self.chunk) for plan in plans if _computes(plan)]
             if self.min_gain:
                 options = [one for one in options if not one.costs.moves_too_much(one.whole, grid.size)]
             if options:
@@ -124,47 +113,6 @@ def _is_router(priced: Priced) -> bool:
     return priced.siblings > 1 or bool(grid.picks) or (grid.group is not None and priced.is_bounded)
 
 
-def _is_ours(plan: RowsPlan) -> bool:
-    """`ComputeParts` serves a gather better, unless it picks among experts that all read the same rows."""
-    grid = plan.grid
-    if not plan.stages or not isinstance(grid.mask.reading, Indexed) or grid.picks:
-        return bool(plan.stages)
-
-    def size_in_a_group(atom: ir.Atom, ties: Ties) -> int:
-        return ir.size(atom) // (grid.groups if grid.has_groups(ties) else 1)
-
-    for cut in plan.cuts.values():
-        if cut.eqn.primitive.name in PRODUCTS - {"mul"}:
-            # A batch can pass for groups too. Only size tells them apart, so an item that is larger than the
-            # shared weights, such as a whole sequence, counts as an expert.
-            (_, rows), (_, weights) = sorted(
-                cut.operands, key=lambda part: (not grid.has_rows(part[1]), size_in_a_group(*part))
-            )
-            is_expert = grid.has_groups(weights) and not grid.has_rows(weights)
-            if is_expert and not grid.has_groups(rows):
-                return True
-    return False
-
-
-def _ends_at_its_flags(plan: RowsPlan) -> bool:
-    """Whether only selects and products with the flags themselves read the work. `CompactLanes` serves those."""
-    graph, grid = plan.graph, plan.grid
-    if grid.size < grid.mask.size or min(grid.groups, grid.rows) > 1 or plan.exceptions:
-        return False
-    if any(cut.regroups for cut in plan.cuts.values()):
-        return False
-    private: set[int] = set()
-    for node in sorted(plan.cuts, reverse=True):
-        readers = graph.order.after[node]
-        if readers and all(other in private or _reads(graph.eqns[other], grid.mask, graph) for other in readers):
-            private.add(node)
-    cheap = families.FUSIBLE | families.REDUCTIONS
-    return bool(private) and all(cut.eqn.primitive.name in cheap or node in private for node, cut in plan.cuts.items())
-
-
-def _reads(eqn: ir.Eqn, mask: Mask, graph: Graph) -> bool:
-    if eqn.primitive.name == "select_n":
-        cases = (finding.taking_case(eqn, case, graph) for case in range(len(eqn.invars) - 1))
-        return any(placed and placed.mask == mask for placed in cases)
-    zeros = zero_where(eqn.outvars[0], graph) if eqn.primitive.name == "mul" else ()
-    return any(zero.origin is eqn and zero.key == mask and graph.range(zero.operand).is_flag for zero in zeros)
+def _computes(plan: RowsPlan) -> bool:
+    """Work that only moves data is no faster for being gathered first."""
+    return bool(plan.stages) and any(cut.eqn.primitive.name not in families.MOVING for cut in plan.cuts.values())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 
 from jaxpasses import ir
+from jaxpasses.analysis import memo
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.targets.model.target import Target
 
@@ -16,23 +17,38 @@ _LEAST_MOVES = 1000
 # How many equations one branch may repeat in its further cases.
 MOST_COPIES = 64
 
-# A program may double, or grow by this many equations if that is more.
-_LEAST_BUDGET = 4000
+# A smaller program counts as this many equations.
+_LEAST_SIZE = 4000
+# All rewrites together may add this many times the program's size.
+_MOST_GROWTH = 2
+
+
+def size_of(program: ir.Jaxpr) -> int:
+    return sum(map(ir.code_size, program.eqns))
+
+
+class _Opening:
+    """The size of the program that the first pass was given."""
+
+    size: int | None = None
 
 
 class Budget:
-    """The one budget of growth. A rewrite gets the part of it that equals the share of the time that it can save."""
+    """The code that may still be added in one lowering, as a pass sees it.
+
+    What earlier passes have spent is read off the program. What this one has spent is the growth that it declared.
+    """
 
     def __init__(self, program: ir.Jaxpr, target: Target) -> None:
-        self._program, self._target = program, target
+        self._program, self._target, self._size = program, target, size_of(program)
+        opening = memo.shared(_Opening)
+        opening.size = opening.size or self._size
+        self._unit = max(opening.size, _LEAST_SIZE)
+        self.balance = _MOST_GROWTH * self._unit - max(self._size - opening.size, 0)
 
     @functools.cached_property
     def _time(self) -> float:
         return self._target.at_worst.timing(self._program).of_body
-
-    @functools.cached_property
-    def _size(self) -> int:
-        return sum(map(ir.code_size, self._program.eqns))
 
     def allows_nesting(self, graph: Graph) -> bool:
         """Each level of branches moves the code below it once more, so a long body nests less deep."""
@@ -43,4 +59,8 @@ class Budget:
         return seconds / self._time if self._time else 0.0
 
     def allowance(self, saving: float) -> float:
-        return self.share(saving) * max(self._size, _LEAST_BUDGET)
+        """A rewrite may add the share of the program's size that it saves of its time."""
+        return min(self.share(saving) * self._unit, self.balance)
+
+    def spend(self, equations: int) -> None:
+        self.balance -= equations

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from jaxpasses import ir
 from jaxpasses.targets.model import kernels
@@ -12,8 +12,8 @@ from jaxpasses.targets.model.target import Target
 
 # Estimates are rough, so chunks must take at most this share of the whole work's time.
 MARGIN = 0.75
-# A mask that nothing bounds is taken to flag this share of its rows.
-_USUAL_SHARE = 1 / 6
+# A mask that nothing bounds is taken to flag the first share of its rows, and as often the second.
+_USUAL_SHARE, _RARE_SHARE = 1 / 6, 1 / 64
 # Every chunk reads the shared operands again, and a product repacks them.
 REREADS = 4
 _EQUATIONS_PER_FUSION = 8
@@ -67,6 +67,13 @@ class ChunkCosts:
 def expected_flags(most: float, size: int) -> float:
     """Flags that ids choose are taken to be as many as they can be, and others to be few."""
     return most if 2 * most <= size else _USUAL_SHARE * size
+
+
+def on_usual_data(seconds: Callable[[float], float], most: float, size: int) -> float:
+    """The mean of a time, over the numbers of flags that all passes assume when they are compared."""
+    if 2 * most <= size:
+        return seconds(most)
+    return (seconds(_USUAL_SHARE * size) + seconds(max(_RARE_SHARE * size, 1))) / 2
 
 
 def counting(flags: int, target: Target) -> float:

@@ -163,6 +163,13 @@ class ArmCosts:
         """The most flagged lanes for which chunks of this size beat the whole arm."""
         return min(max(self.in_chunks.most_chunks(self.whole, 1, chunk), 0) * chunk, self.lanes)
 
+    def usual_saving(self, chunkings: Sequence[Chunking], cases: int) -> float:
+        def saving(flagged: float) -> float:
+            chunk = next((one.chunk for one in chunkings if one.most >= flagged), None)
+            return self.whole - self.in_chunks.time(flagged, 1, self.lanes, chunk) if chunk else 0.0
+
+        return chunks.on_usual_data(saving, self.lanes / cases if cases > 2 else self.lanes, self.lanes)
+
     def chunkings(self, cases: int) -> list[Chunking]:
         """The best chunk and, for a short arm, a wide one that serves more lanes or a narrow one for very few."""
         chunk = self.best_chunk()

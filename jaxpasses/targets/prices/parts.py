@@ -79,7 +79,7 @@ def on_diagonal(eqn: ir.Eqn, length: int, graph: Graph, target: Target) -> Gain:
     timing = target.timing(graph.jaxpr)
     making = timing.total(maker for atom in eqn.invars if (maker := graph.producer(atom)) and _is_masking(maker))
     is_product = eqn.primitive.name == "dot_general"
-    moving = target.storing(eqn.outvars) if is_product else 0.0
+    moving = target.storing(eqn.outvars) + target.branch if is_product else 0.0
     picking = kernels.seconds_to_jump(min(map(ir.size, eqn.invars)) / length, target)
     return Gain((timing.seconds(eqn) + making) * (1 - 1 / length), target.kernel + picking + moving)
 

@@ -16,8 +16,10 @@ from absl import logging
 from jaxpasses import ir, passes
 from jaxpasses.analysis import memo
 from jaxpasses.context import Context
+from jaxpasses.passes.spellings.respell import shields
 from jaxpasses.passes.workarounds.repairs import Repairs
 from jaxpasses.passes.workarounds.sums import RepairSums
+from jaxpasses.rewriting import Pass
 from jaxpasses.rewriting.user_rules import UserPass
 
 AnyPass = Callable[[ir.Jaxpr, Context], ir.Jaxpr]
@@ -102,12 +104,14 @@ class Pipeline:
         reported = len(context.remarks)
         gained = all(isinstance(one, passes.Simplify) for one in self.passes)
         with ir.collector_paused(), memo.remembering():
-            for repeatable, group in itertools.groupby(self.passes, _only_speeds_up):
+            for (repeatable, _), group in itertools.groupby(self.passes, _stage):
                 jaxpr, changed = self._repeat(list(group), _MAX_ROUNDS if repeatable else 1, jaxpr, context, watch)
                 gained |= changed
             # With nothing gained, XLA gets exactly what jit would give it, unless it would miscompile that.
             if not gained and not self._needs_repair(jaxpr, context):
                 return original
+            silent = dataclasses.replace(context, remarks=[])
+            jaxpr = self._attempt(shields(context.platform), jaxpr, silent, is_optional=True) or jaxpr
             # XLA might miscompile new code that could not be repaired.
             repaired = self._attempt(Repairs(), jaxpr, context, is_optional=True)
             if repaired is not None:
@@ -171,6 +175,11 @@ def name_of(one: Any) -> str:
 def _only_speeds_up(one: AnyPass) -> bool:
     """Whether a pass can be repeated or left out without changing any result."""
     return one.speed_only if isinstance(one, UserPass) else type(one) in SPEED_PASSES
+
+
+def _stage(one: AnyPass) -> tuple[bool, bool]:
+    """Neighbours of one stage are repeated together."""
+    return _only_speeds_up(one), isinstance(one, Pass) and one._runs_last
 
 
 def _check_passes(chosen: Any) -> tuple[AnyPass, ...]:

@@ -7,7 +7,7 @@ import functools
 import numbers
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxpasses import ir, passes
@@ -15,6 +15,7 @@ from jaxpasses.context import Context
 from jaxpasses.explain import explain
 from jaxpasses.measure import comparing, racing
 from jaxpasses.optimize import optimize, unbind, unwrap
+from jaxpasses.passes.spellings.registry import SPELLINGS
 from jaxpasses.pipeline import AnyPass, Pipeline, name_of
 from jaxpasses.staging.calls import Parameters
 from jaxpasses.targets import format_seconds
@@ -99,28 +100,40 @@ class _Search:
             if time.perf_counter() + longest > self._deadline:
                 _say("the budget is spent")
                 break
-            # Until something beats jit, changes are made to the starting passes.
-            chosen = list(
-                self._best_passes if len(self._best_passes) == len(self._start.passes) else self._start.passes
-            )
+            chosen = list(self._so_far)
             chosen[index] = replacement
             longest = max(longest, self._try(label, chosen, margin=_MARGIN))
         best = Passes(one for one in self._best_passes if one is not None)
         _say(f"the fastest is passes={best!r}")
         return best
 
+    @property
+    def _so_far(self) -> Sequence[Any]:
+        """Until something beats jit, changes are made to the starting passes."""
+        return self._best_passes if len(self._best_passes) == len(self._start.passes) else self._start.passes
+
     def _changes(self) -> Iterator[tuple[str, int, Any]]:
         """First for the passes that had something to say about this function, then for the others."""
-        remarks = explain(self._compile(self._start.passes))(*self._args, **self._kwargs).remarks
+        report = explain(self._compile(self._start.passes))(*self._args, **self._kwargs)
+        remarks, primitives = report.remarks, ir.primitives_within(report.before)
         remarked, applied = {r.pass_name for r in remarks}, {r.pass_name for r in remarks if r.applied}
         optional = [(i, one) for i, one in enumerate(self._start.passes) if one not in self._start.required]
         for index, one in optional:
             if name_of(one) in applied - {"Simplify"}:
                 yield f"without {name_of(one)}", index, None
         for index, one in sorted(optional, key=lambda pair: name_of(pair[1]) not in remarked):
-            for change in _ALTERNATIVES.get(type(one), ()):
-                changed = dataclasses.replace(one, **change)  # type: ignore[type-var]
-                yield _as_code(changed).removeprefix("passes."), index, changed
+            if isinstance(one, passes.Respell):
+                variants = self._respellings(one, index, primitives)
+            else:
+                variants = (dataclasses.replace(one, **change) for change in _ALTERNATIVES.get(type(one), ()))  # type: ignore[type-var]
+            yield from ((_as_code(changed).removeprefix("passes."), index, changed) for changed in variants)
+
+    def _respellings(self, start: passes.Respell, index: int, primitives: Collection[str]) -> Iterator[Any]:
+        """Each spelling that might apply is forced, and then forbidden. What has won stays."""
+        for name in (one.name for one in SPELLINGS if any(name in primitives for name in one.primitives)):
+            for option in ("prefer", "avoid"):
+                best = self._so_far[index] or start
+                yield dataclasses.replace(best, **{option: (*getattr(best, option), name)})
 
     def _compile(self, chosen: Sequence[Any]) -> Any:
         return optimize(self._fun, passes=[one for one in chosen if one is not None], **self._options)

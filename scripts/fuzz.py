@@ -34,6 +34,7 @@ BATCHES = [
     (cases.pure(), 200),
     (cases.effectful, 300),
     (surroundings.drawn(), 300),
+    (surroundings.spelling_examples(), 40),
     (cases.pure(around=cases.TRANSFORMED), 100),
     (cases.decoding, 25),
     (cases.partial, 150),

@@ -17,9 +17,9 @@ from unittest import mock
 
 import jax
 import numpy as np
-from measuring.timing import interleave, seconds, speed_up
-from workloads import random_programs
-from workloads.random_programs import KINDS, SHARES_OF_FLAGS, arguments, build
+from measuring.timing import agree, interleave, seconds, speed_up
+from workloads import random_operations, random_programs
+from workloads.random_programs import SHARES_OF_FLAGS, Spec
 
 from jaxpasses import optimize
 from jaxpasses.pipeline import Pipeline
@@ -28,11 +28,28 @@ SHORTEST, LONGEST = 0.2e-3, 50e-3
 NEVER_UNDER, RARELY_UNDER, SUSPECT = 0.9, 0.95, 0.97
 GLANCE, CLOSE_LOOK, LOOKS = 0.015, 0.2, 5
 BOUNDS = (0.9, 0.95, 1.05, 2, 10)
+KINDS = random_programs.KINDS | random_operations.KINDS
 
 
-def compile_both(spec):
+def draw(rng, kinds):
+    kind = kinds[rng.integers(len(kinds))]
+    return KINDS[kind](rng) if kind in random_operations.KINDS else random_programs.draw(rng, kind)
+
+
+def arguments(spec):
+    """By the share of flags that are set."""
+    if isinstance(spec, Spec):
+        return {share: random_programs.arguments(spec, share) for share in SHARES_OF_FLAGS}
+    return {1.0: random_operations.arguments(spec)}
+
+
+def build(spec, decorate):
+    return random_programs.build(spec, decorate) if isinstance(spec, Spec) else decorate(lambda *args: spec(*args))
+
+
+def compile_both(spec, args):
     """jit's program and ours, or None if no pass changed it."""
-    args, changed, lower = arguments(spec, 0), [], Pipeline.for_lowering
+    changed, lower = [], Pipeline.for_lowering
 
     def watched(self, jaxpr, *target):
         result = lower(self, jaxpr, *target)
@@ -59,13 +76,16 @@ def speed_on(programs, args):
 
 def measure(spec):
     """The speed on each share of flags, or None for a program that is unchanged, too short or too long."""
-    if (programs := compile_both(spec)) is None:
-        return None
-    data = {share: arguments(spec, share) for share in SHARES_OF_FLAGS}
-    times = [[seconds(program, *data[1.0]) for program in programs] for _ in range(2)]
-    if not SHORTEST <= times[-1][0] <= LONGEST:
-        return None
-    return {share: speed_on(programs, args) for share, args in data.items()}
+    with jax.enable_x64(spec.dtype == "float64"):
+        data = arguments(spec)
+        if (programs := compile_both(spec, data[1.0])) is None:
+            return None
+        times = [[seconds(program, *data[1.0]) for program in programs] for _ in range(2)]
+        if not SHORTEST <= times[-1][0] <= LONGEST:
+            return None
+        if not isinstance(spec, Spec) and not agree(*(program(*data[1.0]) for program in programs)):
+            sys.exit(f"the results differ: {spec}")
+        return {share: speed_on(programs, args) for share, args in data.items()}
 
 
 def shrink(spec):
@@ -100,7 +120,7 @@ def main():
     rng, deadline = np.random.default_rng(options.seed), time.monotonic() + 60 * options.minutes
     worst, best = [], []
     while len(worst) < options.programs and time.monotonic() < deadline:
-        spec = random_programs.draw(rng, options.kinds or list(KINDS))
+        spec = draw(rng, options.kinds or list(KINDS))
         if (speeds := measure(spec)) is None:
             continue
         worst.append(min(speeds.values()))
@@ -108,7 +128,7 @@ def main():
         if worst[-1] < RARELY_UNDER:
             by_share = ", ".join(f"{speed:.2f}x with {share:.0%} set" for share, speed in speeds.items())
             print(f"{by_share}: {spec}", file=sys.stderr, flush=True)
-            if options.shrink:
+            if options.shrink and isinstance(spec, Spec):
                 print(f"    shrunk: {shrink(spec)}", file=sys.stderr, flush=True)
     if not worst:
         sys.exit("no pass changed any program")

@@ -81,6 +81,19 @@ def test_functions_from_the_census_in_random_surroundings():
     assert fired["ComputeParts"] and fired["CompactLanes"], fired
 
 
+@pytest.mark.slow
+def test_examples_of_spellings_in_random_surroundings():
+    fired = collections.Counter()
+
+    @settings(max_examples=12, phases=[Phase.generate], report_multiple_bugs=False)
+    @given(surroundings.spelling_examples())
+    def check(case):
+        fired.update(surroundings.check(case))
+
+    check()
+    assert fired["Respell"] >= 6, fired
+
+
 SOLVE = [("solve", 1, 1, 1)]
 
 

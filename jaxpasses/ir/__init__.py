@@ -33,6 +33,7 @@ from jaxpasses.ir.build import (
     without_constants,
 )
 from jaxpasses.ir.check import check_same_type, check_well_formed
+from jaxpasses.ir.convolutions import Convolution, SlidingAxis
 from jaxpasses.ir.dead_code import drop_dead_code
 from jaxpasses.ir.deferred import absorb_deferred_calls, open_deferred_call, replace_deferred_calls
 from jaxpasses.ir.equinox import lane_flags, only_skips_work

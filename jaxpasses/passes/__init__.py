@@ -20,31 +20,48 @@ from jaxpasses.passes.loops.write_in_place import WriteInPlace
 from jaxpasses.passes.outlining.outline_subgraphs import OutlineSubgraphs
 from jaxpasses.passes.parts.compute_parts import ComputeParts
 from jaxpasses.passes.simplify import Simplify
+from jaxpasses.passes.spellings.respell import Respell
 from jaxpasses.passes.zeros.index_one_hots import IndexOneHots
 from jaxpasses.passes.zeros.skip_zeros import SkipZeros
 
+# The order, with the reason for each place. All but the last are repeated while they find work.
 DEFAULT = (
+    # These tidy up, so that the others match fewer forms: equal values become one, a vmapped cond's weights are
+    # shared again, and decided choices go.
     Simplify(),
     ShareOperands(),
     PruneSwitches(),
+    # These prove something about a whole model, which they can do only while it is in one piece. A loop that has been
+    # given a cache has no padding left to trim.
     DeriveKVCache(),
     TrimPadding(),
+    # SkipZeros follows a router's one-hot gates, so it must see them before they become gathers.
     SkipZeros(),
+    # The gathers that this makes are parts for the next to compute.
     IndexOneHots(),
+    # Work that is cut away needs no tiles, no hoisting and no branch.
     ComputeParts(),
     BlockAttention(),
+    # Invariant work leaves a loop before a branch can hold it there.
     HoistInvariants(),
+    # The second merges the conds that the first makes.
     FunctionalizeConds(),
     MergeConds(),
+    # A cache gets a carry of its own, then its order of axes, and only then windows, which copy its attention.
     SplitStackedCarries(),
     FoldTransposes(),
     TransposeKVCache(),
     WindowAttention(),
+    # These copy work into chunks, so they come when it is as small as it will get.
     CompactLanes(),
     DropFinishedLanes(),
+    # These mend the writes in the branches and selects that the passes above have left or made.
     WriteInPlace(),
     NarrowSelects(),
+    # It turns a scan into a while loop, of which the others know less.
     ExitEarly(),
+    # All others match the original primitives, so this one waits until they are done.
+    Respell(),
 )
 
 __all__ = [
@@ -63,6 +80,7 @@ __all__ = [
     "NarrowSelects",
     "OutlineSubgraphs",
     "PruneSwitches",
+    "Respell",
     "ShareOperands",
     "Simplify",
     "SkipZeros",

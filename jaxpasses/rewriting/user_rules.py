@@ -12,19 +12,22 @@ import jax.numpy as jnp
 
 from jaxpasses import ir
 from jaxpasses.analysis.graph import Graph
+from jaxpasses.rewriting import alternatives
 from jaxpasses.rewriting.answers import Refusal, Rewrite
-from jaxpasses.rewriting.offers import Miss, Note, Offer, Proposal
+from jaxpasses.rewriting.offers import Hazard, Miss, Note, Offer, Proposal
 from jaxpasses.rewriting.passes import Pass
 from jaxpasses.rewriting.rules import Rule, Site
 from jaxpasses.targets import Target
+from jaxpasses.targets.gain import MIN_GAIN_OF_AN_ALTERNATIVE
 
-Proposer = Callable[[ir.Eqn, Graph], Rewrite | Refusal | None]
+Proposer = Callable[[ir.Eqn, Graph], Rewrite | Sequence[Rewrite] | Refusal | None]
 
 
 def rule(*primitives: Any, speed_only: bool = False) -> Callable[[Proposer], UserPass]:
     """Make a pass of a function `(eqn, graph)` that returns a `Rewrite`, a `Refusal` or None.
 
-    The function is shown each equation of the given primitives, in every loop, cond and call.
+    The function is shown each equation of the given primitives, in every loop, cond and call. It may also return
+    a list of `Rewrite`s that all keep the result. The fastest is then taken, if it clearly beats the original.
 
     Args:
         *primitives: Names such as "pow", or primitives such as `jax.lax.pow_p`.
@@ -60,28 +63,38 @@ class UserPass(Pass):
         return self.__name__
 
     def _rules(self, target: Target) -> Sequence[Rule]:
-        return [Rule.for_each(self._primitives, self._checked_proposal, inside_first=True)]
+        return [
+            Rule.for_each(
+                self._primitives, self._checked_proposal, min_gain=MIN_GAIN_OF_AN_ALTERNATIVE, inside_first=True
+            )
+        ]
 
     def _lost_callback(self, before: ir.Jaxpr, after: ir.Jaxpr) -> Note | None:
         """A rule that may change results may also mean to drop a callback."""
         return super()._lost_callback(before, after) if self.speed_only else None
 
-    def _checked_proposal(self, eqn: ir.Eqn, site: Site) -> Proposal:
-        proposal = self._propose(eqn, site.graph)
-        if proposal is None:
+    def _checked_proposal(self, eqn: ir.Eqn, site: Site) -> Proposal | list[Offer]:
+        answer, graph = self._propose(eqn, site.graph), site.graph
+        if answer is None:
             return None
-        if isinstance(proposal, Refusal):
-            return Miss(proposal.reason)
-        if not isinstance(proposal, Rewrite):
-            raise TypeError(f"{self._place(eqn)} must return a Rewrite, a Refusal or None, not {proposal!r}")
-        inputs = [proposal.inputs] if isinstance(proposal.inputs, ir.Atom) else list(proposal.inputs)
+        if isinstance(answer, Refusal):
+            return Miss(answer.reason)
+        if isinstance(answer, Rewrite):
+            return Offer(*self._checked(answer, eqn, graph))
+        if isinstance(answer, list | tuple) and all(isinstance(one, Rewrite) for one in answer):
+            return [alternatives.priced(eqn, *self._checked(one, eqn, graph), graph, Hazard.NONE) for one in answer]
+        raise TypeError(f"{self._place(eqn)} must return a Rewrite, a list of them, a Refusal or None, not {answer!r}")
+
+    def _checked(self, rewrite: Rewrite, eqn: ir.Eqn, graph: Graph) -> tuple[ir.Jaxpr, list[ir.Atom], str]:
+        """Its code, its inputs and its remark."""
+        inputs = [rewrite.inputs] if isinstance(rewrite.inputs, ir.Atom) else list(rewrite.inputs)
         for atom in inputs:
-            if not _is_at_hand(atom, eqn, site.graph):
+            if not _is_at_hand(atom, eqn, graph):
                 raise TypeError(f"{self._place(eqn)} gave the input {atom!r}, which is no value that precedes it")
-        code = ir.trace_at(eqn, functools.partial(self._results, proposal.fun, eqn), inputs, lower=True)
+        code = ir.trace_at(eqn, functools.partial(self._results, rewrite.fun, eqn), inputs, lower=True)
         if added := {effect for effect in code.effects if not hasattr(effect, "input")} - set(eqn.effects):
             raise TypeError(f"{self._place(eqn)} adds the effect {added.pop()}; a rewrite can add none")
-        return Offer(code, inputs, str(proposal.remark or "rewritten"))
+        return code, inputs, str(rewrite.remark or "rewritten")
 
     def _results(self, fun: Any, eqn: ir.Eqn, *args: Any) -> list[Any]:
         results = [jnp.asarray(result) for result in jax.tree.leaves(fun(*args))]

@@ -6,6 +6,8 @@ import dataclasses
 
 # Two passes that win about as much from the same work are told apart by no estimate. The later one keeps it.
 MARGIN_OVER_A_RIVAL = 1.1
+# Other code for the same operation must be this many times as fast, since both times are estimates.
+MIN_GAIN_OF_AN_ALTERNATIVE = 1.5
 
 
 @dataclasses.dataclass(frozen=True)

@@ -382,10 +382,10 @@ SHARES_OF_FLAGS = (1.0, 0.4, 0.15, 0.0)
 _TRIPS = 6
 
 
-def draw(rng, kinds):
+def draw(rng, kind):
     choices = {name: options[rng.integers(len(options))] for name, options in CHOICES.items()}
     rows, width = 2 ** int(rng.integers(5, 13)), 2 ** int(rng.integers(5, 9))
-    return Spec(kinds[rng.integers(len(kinds))], **choices, rows=rows, width=width)
+    return Spec(kind, **choices, rows=rows, width=width)
 
 
 def simpler(spec):

@@ -1,6 +1,7 @@
 """What the driver decides, whatever the rule."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -62,7 +63,41 @@ def test_growth_is_allowed_in_proportion_to_the_time_saved():
     assert "compiling it again" in refusal(one(0.1), jnp.sin, X)
 
 
-def test_of_overlapping_proposals_the_first_stands():
+def saving(seconds, fun, **details):
+    return lambda eqn: Offer(fun, eqn.invars, fun.__name__, price=lambda target: Gain(seconds, 0), **details)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_of_offers_for_the_same_work_the_one_that_saves_most_stands_in_either_order(order):
+    offers = [saving(1e-6, jnp.cos), saving(1.0, jnp.tanh)][::order]
+    one = Only(Rule.for_each({"sin"}, lambda eqn, _: [offer(eqn) for offer in offers]))
+    _, after, remarks = run_pass(one, jnp.sin, X)
+    assert names(after) == ["tanh"] and [remark.message for remark in remarks] == ["tanh"]
+
+
+def test_a_better_offer_that_breaks_the_contract_displaces_nothing():
+    offers = [saving(1e-6, jnp.cos), saving(1.0, jnp.tanh, hazards=Hazard.DROPS_NAN)]
+    one = Only(Rule.for_each({"sin"}, lambda eqn, _: [offer(eqn) for offer in offers]))
+    assert names(rewritten(one, jnp.sin, X, strict=True)) == ["cos"]
+
+
+def test_growth_is_spent_within_a_pass():
+    one = Only(Rule.for_each({"sin"}, lambda eqn, _: saving(1.0, jnp.cos, growth=3000)(eqn)))
+    _, after, remarks = run_pass(one, lambda x: jnp.sin(jnp.sin(jnp.sin(x))), X)
+    assert names(after) == ["cos", "cos", "sin"] and "used up" in remarks[0].message
+
+
+def test_what_one_pass_has_added_is_lost_to_the_next():
+    def long(x):
+        return functools.reduce(lambda x, _: lax.neg(x), range(1000), x)
+
+    first = Only(Rule.for_each({"exp"}, lambda eqn, _: saving(1.0, long)(eqn)))
+    second = Only(Rule.for_each({"sin"}, lambda eqn, _: saving(1.0, jnp.cos, growth=7500)(eqn)))
+    for chosen, sines in (([second], 0), ([first, second], 1)):
+        assert count(explain(optimize(lambda x: jnp.sin(jnp.exp(x)), passes=chosen))(X).after, "sin") == sines
+
+
+def test_of_overlapping_offers_without_a_price_the_first_stands():
     def propose(site):
         sin, cos = site.graph.eqns
         yield Offer(jnp.tanh, sin.invars, "both", at=cos, replaces=[0, 1])

@@ -160,3 +160,23 @@ def test_wrong_decoration_is_explained():
         rule(square)
     with pytest.raises(TypeError, match=r"must take \(eqn, graph\)"):
         rule("pow")(lambda eqn: None)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_fastest_of_several_rewrites_is_taken(order):
+    @rule("pow", speed_only=True)
+    def square(eqn, graph):
+        by_logarithm = Rewrite(lambda x: jnp.exp(2 * jnp.log(x)), eqn.invars[:1], "by its logarithm")
+        return [by_logarithm, Rewrite(lambda x: x * x, eqn.invars[:1], "by a product")][::order]
+
+    remarks = explain(optimize(lambda x: x**2.0, passes=[square]))(jnp.ones(10_000)).remarks
+    assert [remark.message for remark in remarks] == ["by a product"]
+
+
+def test_the_original_stays_if_no_listed_rewrite_beats_it():
+    @rule("mul")
+    def by_power(eqn, graph):
+        return [Rewrite(lambda x: x**2.0, eqn.invars[:1])]
+
+    report = explain(optimize(lambda x: x * x, passes=[by_power]))(jnp.ones(10_000))
+    assert report.after is report.before

@@ -91,6 +91,7 @@ class Case:
             passes.DropFinishedLanes(chunk=2),
             passes.WriteInPlace(min_gain=0),
             passes.ExitEarly(every=self.every),
+            passes.Respell(min_gain=0),
             passes.TransposeKVCache(order=self.cache_order),
         ]
         replacements = {type(one): one for one in eager} if self.is_forced else {}

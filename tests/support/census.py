@@ -77,23 +77,23 @@ class Function(NamedTuple):
     def __repr__(self):
         return f"census.functions()[{self.name!r}]"
 
-    def operands(self, seed=0, impl="threefry2x32"):
-        return [operand(letter, seed + 100 * i, impl) for i, letter in enumerate(self.recipe)]
+    def operands(self, seed=0, impl="threefry2x32", size=SIZE):
+        return [operand(letter, seed + 100 * i, impl, size) for i, letter in enumerate(self.recipe)]
 
 
-def operand(letter, seed, impl):
+def operand(letter, seed, impl, size=SIZE):
     """Numbers that lie within the domain of most functions."""
     rng = np.random.default_rng(seed)
-    square = rng.uniform(0.05, 0.15, (SIZE, SIZE)).astype(np.float32) + 0.6 * np.eye(SIZE, dtype=np.float32)
+    square = rng.uniform(0.05, 0.15, (size, size)).astype(np.float32) + 0.6 * np.eye(size, dtype=np.float32)
     if letter == "k":
         return jax.random.key(seed, impl=impl)
     return {
         "x": square,
         "v": square[0],
         "c": square + 1j * square.T,
-        "i": rng.integers(0, 3, (SIZE, SIZE), np.int32),
-        "n": rng.permutation(SIZE).astype(np.int32),
-        "b": rng.random((SIZE, SIZE)) < 0.5,
+        "i": rng.integers(0, 3, (size, size), np.int32),
+        "n": rng.permutation(size).astype(np.int32),
+        "b": rng.random((size, size)) < 0.5,
     }[letter]
 
 
@@ -125,7 +125,7 @@ def _fits(recipe, name, fun):
     return ("k" in recipe) == name.startswith("jax.random")
 
 
-def _trace(fun, operands):
+def traced(fun, operands):
     """The equations, or None if the function does not take these operands."""
     with contextlib.suppress(Exception), warnings.catch_warnings(action="error"):
         return ir.flatten(ir.trace_tree(fun, list(map(jax.typeof, operands)))[0], differentiable=False)
@@ -141,7 +141,7 @@ def functions():
     for name, fun in public:
         for recipe in (recipe for recipe in _RECIPES if _fits(recipe, name, fun)):
             one = Function(name, _with_digits(fun, recipe), "".join(filter(str.isalpha, recipe)))
-            if (jaxpr := _trace(one.fun, one.operands())) and jaxpr.eqns:
+            if (jaxpr := traced(one.fun, one.operands())) and jaxpr.eqns:
                 found.append(one)
                 break
     return {one.name: one for one in found}
@@ -177,9 +177,9 @@ def equations():
         return sum(map(len, found.values())) > before
 
     for one in functions().values():
-        if note(one.name, _trace(one.fun, one.operands())):
-            note(one.name, _trace(*_batched(one)))
-            note(one.name, _trace(_gradient(one.fun), one.operands()))
+        if note(one.name, traced(one.fun, one.operands())):
+            note(one.name, traced(*_batched(one)))
+            note(one.name, traced(_gradient(one.fun), one.operands()))
     return {primitive: list(kinds.values()) for primitive, kinds in found.items()}
 
 

@@ -110,6 +110,10 @@ def transposed(level, x):
     return jnp.einsum("bi,bij->bj", x, (x[:, :4, None] * x[:, None] + level).swapaxes(1, 2))
 
 
+def smoothed(level, x):
+    return jax.vmap(lambda row: jnp.convolve(row, jnp.arange(3.0) / level, "same"))(x)
+
+
 def decoder(level, x):
     tokens = jnp.sin(x.reshape(len(x), 1, -1, 8) * jnp.arange(4.0)[:, None, None] * level).swapaxes(0, 1)
     zeros = jnp.zeros_like(tokens[0])[:, None].repeat(decoders.LENGTH, 1)
@@ -139,5 +143,6 @@ PROGRAMS = {
     "CompactLanes": (passes.CompactLanes(chunk=2, max_share=0.5, min_gain=0), per_lane),
     "NarrowSelects": (passes.NarrowSelects(min_gain=0), selected_write),
     "TransposeKVCache": (passes.TransposeKVCache(order="bhsd"), decoder),
+    "Respell": (passes.Respell(prefer="shifted_products"), smoothed),
     "OutlineSubgraphs": (passes.OutlineSubgraphs(lambda eqn: eqn.primitive.name != "tanh"), on_a_scalar),
 }

@@ -11,3 +11,5 @@ _FLAGS = [
     *["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11)),
 ]
 os.environ["XLA_FLAGS"] = " ".join([*_FLAGS, os.environ.get("XLA_FLAGS", "")])
+# The cost model counts the cores, and the tests must decide alike on every machine.
+os.environ["PJRT_NPROC"] = "2"

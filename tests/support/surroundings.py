@@ -1,4 +1,4 @@
-"""A function from the census, in one of the surroundings on which the passes act."""
+"""A function from the census or an example of a spelling, in one of the surroundings on which the passes act."""
 
 import dataclasses
 
@@ -7,6 +7,7 @@ import census
 import jax
 import jax.numpy as jnp
 import numpy as np
+import spelled
 from helpers import assert_close, mesh
 from hypothesis import strategies as st
 from jax import lax
@@ -19,6 +20,7 @@ GENERATORS = ["threefry2x32", "rbg", "unsafe_rbg"]
 WEIGHT = np.cos(np.arange(64, dtype=np.float32)).reshape(8, 8)
 # On a NaN these loop for ever under jit too, or give arbitrary values.
 _NEEDS_SANE_DATA = ("jax.random", "jax.scipy", "jax.lax.linalg", "jax.numpy.linalg", "jax.lax.random", "qr", "reflect")
+_REJECTING = ("binomial", "multinomial")
 
 
 def last_rows(fun, lanes, ids):
@@ -88,13 +90,26 @@ class Case:
     has_mesh: bool = False
 
 
+def _operands(name, seed, generator):
+    if name in spelled.EXAMPLES:
+        # Small whole numbers give sums that no order rounds.
+        return [np.round(x) / 4 for x in spelled.arguments(spelled.EXAMPLES[name][1], seed=seed)]
+    return census.functions()[name].operands(seed, generator)
+
+
+def spelling_examples():
+    return st.builds(Case, st.sampled_from(list(spelled.EXAMPLES)), st.sampled_from(list(SURROUNDINGS)))
+
+
 @st.composite
 def drawn(draw):
     names = sorted(name for name in census.functions() if "empty" not in name)
     # Few functions draw, but they alone have keys.
     function = draw(st.sampled_from(names) | st.sampled_from([name for name in names if name.startswith("jax.random")]))
     odd = None if function.startswith(_NEEDS_SANE_DATA) else draw(st.sampled_from([None, np.nan, np.inf, -0.0]))
-    surrounding, generator = draw(st.sampled_from(list(SURROUNDINGS))), draw(st.sampled_from(GENERATORS))
+    # With a batch of `rbg` keys, a lane's draws change while the others retry, and jit's own loop may never end.
+    generators = GENERATORS[:1] if function.endswith(_REJECTING) else GENERATORS
+    surrounding, generator = draw(st.sampled_from(list(SURROUNDINGS))), draw(st.sampled_from(generators))
     return Case(function, surrounding, generator, odd, draw(st.sampled_from([False] * 4 + [True])))
 
 
@@ -108,8 +123,10 @@ def _plain(fun):
 
 def check(case):
     """Returns the names of the passes that changed the program."""
-    one = census.functions()[case.function]
-    lanes = [jnp.stack(each) for each in zip(*(one.operands(seed, case.generator) for seed in range(LANES)))]
+    one = spelled.EXAMPLES[case.function][1] if case.function in spelled.EXAMPLES else census.functions()[case.function]
+    lanes = [
+        jnp.stack(each) for each in zip(*(_operands(case.function, seed, case.generator) for seed in range(LANES)))
+    ]
     if case.odd is not None:
         lanes = [x.at[3, 0].set(case.odd) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in lanes]
     ids = np.array([4, 1, 0, 5, 3, 2], np.int32)

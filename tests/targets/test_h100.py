@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import real_sizes as programs
+import spelled
 from jax import lax
 from measuring import h100
 
@@ -79,7 +80,7 @@ def large_copies(program, *, in_bodies=False):
 
 
 def test_every_default_pass_has_a_program():
-    assert {*REWRITTEN, *LEFT_TO_XLA} == {type(one).__name__ for one in passes.DEFAULT}
+    assert {*REWRITTEN, *LEFT_TO_XLA, "Respell"} == {type(one).__name__ for one in passes.DEFAULT}
 
 
 @pytest.mark.parametrize("name", REWRITTEN)
@@ -109,6 +110,14 @@ def test_nothing_large_is_copied_without_the_pass(name):
     fun, *args = LEFT_TO_XLA[name]
     fast = optimize(fun, passes=[getattr(passes, name)()])
     assert not large_copies(h100.compile_program(fast, *args), in_bodies=name == "WriteInPlace")
+
+
+@pytest.mark.parametrize("name", spelled.EXAMPLES)
+def test_a_spelling_is_left_to_the_gpus_own_kernels_but_compiles_if_it_is_asked_for(name):
+    spelling, example = spelled.EXAMPLES[name]
+    args = [programs.floats(*shape) for shape in example.shapes]
+    assert not any(remark.pass_name == "Respell" for remark in explain(example.fun, platform="gpu")(*args).remarks)
+    assert h100.compile_program(optimize(example.fun, passes=spelled.forced(spelling)), *args).hlo
 
 
 def test_an_index_from_a_large_table_compiles_inside_a_new_branch():

@@ -32,50 +32,7 @@ class Repairs(Pass):
             rules.append(Rule.for_each(families.WRITES, _store_update))
         if releases.merges_windows_unclamped():
             rules.append(Rule({"dynamic_slice", "gather"}, _clamp_nested_windows))
-        if releases.slows_sums_of_squares(target):
-            rules.append(Rule.for_each({"reduce_sum"}, _square_without_unit_axes))
-        if releases.orders_only_outer_convolutions(target):
-            rules.append(Rule.for_each({"conv_general_dilated"}, _order_convolution))
         return rules
-
-
-def _order_convolution(eqn: ir.Eqn, site: Site) -> Offer | None:
-    """Put the features last, as XLA does for a convolution outside all loops and branches."""
-    image, kernel, result = old = eqn.params["dimension_numbers"]
-    last, spatial = len(image) - 1, tuple(range(len(image) - 2))
-    batch_first = (0, last, *(axis + 1 for axis in spatial))
-    new = lax.ConvDimensionNumbers(batch_first, (last, last - 1, *spatial), batch_first)
-    if site.graph.outer is None or old == new or not all(map(ir.is_unsharded, (*eqn.invars, *eqn.outvars))):
-        return None
-
-    def build(x: Any, w: Any) -> Any:
-        operands = [jnp.moveaxis(x, image, new.lhs_spec), jnp.moveaxis(w, kernel, new.rhs_spec)]
-        return jnp.moveaxis(ir.bind(eqn, operands, dimension_numbers=new)[0], new.out_spec, result)
-
-    return Offer(build, eqn.invars)
-
-
-def _square_without_unit_axes(total: ir.Eqn, site: Site) -> Offer | None:
-    square, summed = site.graph.producer(total.invars[0]), total.params["axes"]
-    if square is None or not _is_square(square) or not ir.is_unsharded(square.invars[0]):
-        return None
-    shape = ir.shape(square.invars[0])
-    kept = [axis for axis, size in enumerate(shape) if size != 1 or axis in summed]
-    if not ir.has_static_shape(square.invars[0]) or not kept or kept == list(range(kept[0], len(shape))):
-        return None
-
-    def build(x: Any) -> Any:
-        squares = lax.square(x.reshape([shape[axis] for axis in kept]))
-        return lax.reduce_sum(squares, [kept.index(axis) for axis in summed]).reshape(ir.shape(total.outvars[0]))
-
-    return Offer(build, square.invars[:1])
-
-
-def _is_square(eqn: ir.Eqn) -> bool:
-    name = eqn.primitive.name
-    if name == "mul":
-        return eqn.invars[0] is eqn.invars[1] and ir.dtype(eqn.outvars[0]) == ir.dtype(eqn.invars[0])
-    return name == "square" or (name == "integer_pow" and eqn.params["y"] == 2)
 
 
 def _clamp_nested_windows(site: Site) -> Iterator[Offer]:

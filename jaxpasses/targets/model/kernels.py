@@ -10,74 +10,139 @@ import jax.numpy as jnp
 
 from jaxpasses import ir
 from jaxpasses.analysis import families
-from jaxpasses.targets.model import releases
+from jaxpasses.targets.model import convolutions, releases
 from jaxpasses.targets.model.rates import Rates
 
 # These are loops of many kernels, which run until the slowest element has converged.
 _ITERATIVE = families.ITERATING | families.SAMPLERS
 _KERNELS_TO_CONVERGE, _KERNELS_TO_PREPARE = 100, 25
+# A CPU runs these on one core, however many it has.
+SERIAL = families.SCATTERS | families.FACTORIZATIONS | {"sort", "top_k"}
 # XLA writes each of these out as a chain of simpler functions.
 COMPOUND = frozenset({"erf_inv", "erfc", "expm1", "log1p", "log2"})
-_VECTORIZED = ["asin", "atan", "cos", "sin", "sinh"] if releases.vectorizes_trigonometry() else []
+_VECTORIZED = ["acos", "asin", "atan", "cos", "sin", "sinh"] if releases.vectorizes_trigonometry() else []
 # In cheap elementwise operations, for each element.
 _WEIGHTS = {
     **dict.fromkeys(families.CHEAP_ELEMENTWISE, 0.25),
     **dict.fromkeys(families.MODERATE_ELEMENTWISE, 6),
     "div": 2,
+    "rsqrt": 16,
     **dict.fromkeys(families.DEAR_ELEMENTWISE, 40),
-    **dict.fromkeys([*COMPOUND, *_VECTORIZED], 12),
-    **dict.fromkeys(_ITERATIVE, 2000),
-    **dict.fromkeys(["polygamma", "zeta"], 500),
+    **dict.fromkeys(["acos", "asin", "atan2", "cbrt"], 120),
+    **dict.fromkeys(["digamma", "lgamma"], 70),
+    **dict.fromkeys([*COMPOUND, *_VECTORIZED, "acospi", "asinpi", "atanpi", "cospi", "sinpi"], 12),
+    "erf_inv": 30,
+    **dict.fromkeys(_ITERATIVE, 1000),
+    **dict.fromkeys(["random_gamma", "regularized_incomplete_beta"], 5000),
+    **dict.fromkeys(["polygamma", "zeta"], 1000),
     **dict.fromkeys(families.RANDOM, 50),
     **dict.fromkeys(families.CUMULATIVE, 50),
+    **dict.fromkeys(["cummax", "cummin"], 100),
+    "cumlogsumexp": 1500,
     **dict.fromkeys(families.REDUCTIONS, 1),
-    **dict.fromkeys(["argmax", "argmin"], 25),
+    **dict.fromkeys(["reduce_and", "reduce_or", "reduce_prod"], 6),
+    **dict.fromkeys(["argmax", "argmin"], 50),
+    "approx_top_k": 12,
     "top_k": 60,
 }
+# A CPU calls `fmod` for each float.
+_FLOAT_REMAINDER = 100
+# To convert a narrow float on its way from memory or to it.
+_TO_WIDEN = 3
+# For a factorization: the cheap elementwise operations for each entry, and the flops for each entry and row.
+_FACTORIZATIONS = {
+    **dict.fromkeys(families.FACTORIZATIONS, (300, 3.0)),
+    "cholesky": (20, 1.0),
+    "eig": (3200, 100.0),
+    "eigh": (1400, 3.0),
+    "hessenberg": (400, 14.0),
+    "lu": (250, 1.0),
+    "schur": (2200, 70.0),
+    "svd": (2600, 5.0),
+    "triangular_solve": (20, 2.0),
+}
+# On a CPU, to call LAPACK for one matrix, and to begin one product of a batch.
+_TO_CALL_LAPACK = 2000
+_TO_BEGIN_A_PRODUCT = 8000 if releases.starts_batched_products_slowly() else 200
 # For each element and each halving of their number.
-_SORT, _FFT = 200, 10
+_SORT, _FFT = 200, 3
 # To look up one index, and to move one element that does not follow the last in memory.
 INDEX, STRIDED = 20, 20
 _LINE = 64  # bytes
 # Even a scalar takes a whole vector instruction.
 _VECTOR = 8
+SLOWDOWN_OF_SQUARES = 20
 # Threefry is a loop of this many kernels.
 _KERNELS_OF_A_DRAW = 10
-# A cubic factorization does this many operations for each entry of a product.
-_FLOPS_OF_A_FACTORIZATION = 5
 
 
 def arithmetic(eqn: ir.Eqn, target: Rates) -> float:
     name = eqn.primitive.name
     if name in families.VIEWS:
         return 0.0
-    if name == "div" and isinstance(eqn.invars[1], ir.Literal):
-        name = "mul"  # by the reciprocal
     if name in families.ELEMENTWISE or name in _ITERATIVE:
-        weight = _WEIGHTS[name] * (len(eqn.invars) if name == "polynomial" else 1)
-        work = target.element * weight * _width(eqn.outvars[0]) * max(ir.size(eqn.outvars[0]), _VECTOR)
-        return work + (_KERNELS_TO_CONVERGE * target.kernel if name in _ITERATIVE else 0.0)
-    produced, operand = sum(map(ir.size, eqn.outvars)), eqn.invars[0] if eqn.invars else None
+        return _elementwise(eqn, target)
     if name in families.RANDOM:
-        return _KERNELS_OF_A_DRAW * target.kernel + target.element * _WEIGHTS[name] * produced
-    if operand is None:
+        return _KERNELS_OF_A_DRAW * target.kernel + target.element * _WEIGHTS[name] * sum(map(ir.size, eqn.outvars))
+    if not eqn.invars:
         return 0.0
+    operand = eqn.invars[0]
+    if name == "top_k" and target.platform == "cpu" and not ir.has_dtype(operand, jnp.float32):
+        return sorting(operand, eqn.params["axis"], target)
     if name in _WEIGHTS:
         return target.element * _WEIGHTS[name] * ir.size(operand)
     if name == "gather":
         return target.element * INDEX * ir.size(eqn.invars[1])
     if name in families.SCATTERS:
         return target.element * (INDEX * ir.size(eqn.invars[1]) + 4 * ir.size(eqn.invars[2]))
+    if name == "conv_general_dilated" and target.platform == "cpu":
+        return convolutions.on_cpu(ir.Convolution.of(eqn), target)
     if name in ("dot_general", "conv_general_dilated"):
-        return 2 * flop_of(eqn, target) * ir.count(extent(eqn))
+        return 2 * flop_of(eqn, target) * ir.count(extent(eqn)) + _beginning_products(eqn, target)
     if name in families.FACTORIZATIONS:
-        flop = target.flop * target.products.at_highest_precision
-        return _FLOPS_OF_A_FACTORIZATION * flop * ir.count(extent(eqn))
+        return _factorizing(eqn, target)
     if name == "sort":
         return sorting(operand, eqn.params["dimension"], target)
     if name == "fft":
         return _FFT * target.element * _halvings(operand, -1)
     return 0.0
+
+
+def _elementwise(eqn: ir.Eqn, target: Rates) -> float:
+    name, result = eqn.primitive.name, eqn.outvars[0]
+    weight = _WEIGHTS[name]
+    if name == "div" and isinstance(eqn.invars[1], ir.Literal):
+        weight = _WEIGHTS["mul"]  # by the reciprocal
+    elif name == "rem" and target.platform == "cpu" and ir.has_dtype(result, jnp.floating):
+        weight = _FLOAT_REMAINDER
+    elif name == "polynomial":
+        weight *= len(eqn.invars)
+    work = target.element * weight * _width(result) * max(ir.size(result), _VECTOR)
+    return work + (_KERNELS_TO_CONVERGE * target.kernel if name in _ITERATIVE else 0.0)
+
+
+def _beginning_products(product: ir.Eqn, target: Rates) -> float:
+    """A batch of matrices is multiplied one by one. Products with vectors take another path."""
+    if target.platform != "cpu":
+        return 0.0
+    _, (batch_axes, _) = product.params["dimension_numbers"]
+    batch = ir.count(ir.shape(product.invars[0])[axis] for axis in batch_axes)
+    are_matrices = all(ir.size(operand) > batch * depth(product) for operand in product.invars)
+    return (batch - 1) * _TO_BEGIN_A_PRODUCT * target.element if are_matrices else 0.0
+
+
+def _factorizing(eqn: ir.Eqn, target: Rates) -> float:
+    (for_an_entry, flops), matrices = _FACTORIZATIONS[eqn.primitive.name], eqn.invars[0]
+    calls = ir.count(ir.shape(matrices)[:-2]) if target.platform == "cpu" else 0
+    multiplying = flops * target.flop * target.products.at_highest_precision * ir.count(extent(eqn))
+    return multiplying + target.element * (for_an_entry * ir.size(matrices) + _TO_CALL_LAPACK * calls)
+
+
+def widening(eqn: ir.Eqn, in_memory: Iterable[ir.Atom], target: Rates) -> float:
+    """The time to convert the narrow floats that an equation reads from memory, or writes to it."""
+    if eqn.primitive.name not in _WEIGHTS and eqn.primitive.name not in families.SCATTERS:
+        return 0.0
+    return _TO_WIDEN * target.element * sum(ir.size(atom) for atom in in_memory if is_widened(atom, target))
 
 
 def extent(eqn: ir.Eqn) -> tuple[Any, ...]:

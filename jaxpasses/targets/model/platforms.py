@@ -1,7 +1,17 @@
 """The rates of each platform."""
 
+import os
+
 from jaxpasses.targets.model.rates import Products
 from jaxpasses.targets.model.target import Target
+
+
+def _cores() -> int:
+    """As many as XLA's own pool of threads has."""
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    given = os.environ.get("PJRT_NPROC") or os.environ.get("NPROC") or ""
+    return int(given) if given.isdecimal() else usable or 1
+
 
 _TARGETS = {
     "cpu": Target(
@@ -14,6 +24,7 @@ _TARGETS = {
         branch=5e-7,
         call=5e-6,
         products=Products(of_integers=8),
+        cores=_cores(),
     ),
     # The rates are the published peaks of an H100 SXM, so that a saving is never overrated. The last three times are
     # assumptions. Nothing was timed.

@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 
 from jaxpasses import ir
+
+# A CPU's rates are those of this many cores together.
+MEASURED_CORES = 2
+# Assumed, since only two cores were timed: a core is woken for no less than so many seconds of work, and each
+# doubling of the cores gains 1.7x.
+_LEAST_WORK_FOR_A_CORE, _SCALING = 5e-5, 0.75
 
 
 class Products(NamedTuple):
@@ -34,11 +40,20 @@ class Rates:
     branch: float  # entering a cond, or one more trip of a while loop
     call: float  # starting a program
     products: Products = Products()  # noqa: RUF009
+    cores: int = MEASURED_CORES
+    # Some kernels are slow only in some places. New code is always kept from those, so they count only where an
+    # equation is priced as it was written: in the program's "entry", or in the "body" of a loop or a branch.
+    place: Literal["entry", "body"] | None = None
 
     @property
     def waits_for_host(self) -> bool:
         """Whether a cond, or a trip of a while loop, costs many kernels. A GPU sends each predicate to the host."""
         return self.platform != "cpu"
+
+    def on_its_cores(self, seconds: float) -> float:
+        """The time of arithmetic that XLA shares out, given its time at the measured rates."""
+        useful = min(self.cores, max(MEASURED_CORES * seconds / _LEAST_WORK_FOR_A_CORE, MEASURED_CORES))
+        return seconds / (useful / MEASURED_CORES) ** _SCALING if useful > MEASURED_CORES else seconds
 
     def traffic(self, atoms: Iterable[ir.Atom]) -> float:
         """The time to write these values to memory, or to read them."""

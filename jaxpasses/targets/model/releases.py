@@ -35,20 +35,33 @@ def miscompiles_sums_of_products(total: ir.Atom, target: Rates) -> bool:
     return target.platform == "cpu" and _RELEASE < (0, 11, 1) and ir.size(total) > 2**14
 
 
-def slows_sums_of_squares(target: Rates) -> bool:
-    """Whether a sum of squares can take ten times as long if a middle axis has size 1, as in a decoder's norms.
+def slows_sum_of_squares(total: ir.Eqn, terms: ir.Eqn) -> bool:
+    """Whether a CPU takes ten times as long for it because a middle axis has size 1, as in a decoder's norms.
 
     A jit around the norm hides that, so inlining exposes it. Seen on 0.10.2, and not on 0.11.1 or 0.12.2.
     """
-    return target.platform == "cpu" and _RELEASE < (0, 11, 1)
+    if _RELEASE >= (0, 11, 1) or not _is_square(terms):
+        return False
+    shape = ir.shape(total.invars[0])
+    kept = [axis for axis, size in enumerate(shape) if size != 1 or axis in total.params["axes"]]
+    return bool(kept) and kept != list(range(kept[0], len(shape)))
 
 
-def orders_only_outer_convolutions(target: Rates) -> bool:
-    """Whether a convolution in a loop or a branch takes up to 30 times as long unless its features come last.
+def _is_square(eqn: ir.Eqn) -> bool:
+    name = eqn.primitive.name
+    if name == "mul":
+        return eqn.invars[0] is eqn.invars[1] and ir.dtype(eqn.outvars[0]) == ir.dtype(eqn.invars[0])
+    return name == "square" or (name == "integer_pow" and eqn.params["y"] == 2)
 
-    They do not in a gradient. Seen on 0.10.2, 0.11.1 and 0.12.2.
-    """
-    return target.platform == "cpu"
+
+def starts_batched_products_slowly() -> bool:
+    """Whether each product of a batch of tiny matrices takes half a microsecond. Seen on 0.10.2, and not on 0.12.2."""
+    return _RELEASE < (0, 12)
+
+
+def slows_grouped_convolutions_further() -> bool:
+    """Whether each group of each position takes over twice as long. Seen on 0.12.2, against 0.10.2."""
+    return _RELEASE >= (0, 12)
 
 
 def slows_top_k(reader: ir.Eqn, axis: int, target: Rates) -> bool:

@@ -12,15 +12,23 @@ from typing import Any
 from jaxpasses import ir
 from jaxpasses.analysis import families
 from jaxpasses.analysis.marks import FALLBACK
-from jaxpasses.targets.model import fusion, kernels
-from jaxpasses.targets.model.rates import Rates
+from jaxpasses.targets.model import fusion, kernels, releases
+from jaxpasses.targets.model.rates import MEASURED_CORES, Rates
+
+_HAVE_FALLBACKS = ir.LOOPS | {"conv_general_dilated"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Target(Rates):
-    """A platform's rates, and the times that follow from them."""
+    """A platform's rates, and the times that follow from them.
+
+    Attributes:
+        of_branches: The time of a cond, from those of its branches.
+        respelled: Gives the code that will stand for an equation, if any will.
+    """
 
     of_branches: Callable[[list[float]], float] = statistics.fmean
+    respelled: Callable[[ir.Eqn], ir.Jaxpr | None] = lambda eqn: None
     _timings: weakref.WeakKeyDictionary[Any, Timing] = dataclasses.field(
         default_factory=weakref.WeakKeyDictionary, init=False, compare=False, repr=False
     )
@@ -35,6 +43,24 @@ class Target(Rates):
     def work(self, jaxpr: Any, eqns: Collection[ir.Eqn]) -> float:
         """The part of these equations' time that shrinks with their arrays."""
         return self.timing(jaxpr).total(eqns) - self.starts_only.timing(jaxpr).total(eqns)
+
+    def as_written(self, is_in_body: bool = False) -> Target:
+        """The same, if nothing is respelled."""
+        return self._as_written[is_in_body]
+
+    @functools.cached_property
+    def _as_written(self) -> tuple[Target, Target]:
+        entry = dataclasses.replace(self, respelled=lambda eqn: None, place="entry")
+        return entry, dataclasses.replace(entry, place="body")
+
+    @property
+    def in_bodies(self) -> Target:
+        return self.as_written(is_in_body=True) if self.place == "entry" else self
+
+    @functools.cached_property
+    def in_chunks(self) -> Target:
+        """The same, for work that is cut too small to keep many cores busy."""
+        return dataclasses.replace(self, cores=MEASURED_CORES) if self.cores > MEASURED_CORES else self
 
     @functools.cached_property
     def at_best(self) -> Target:
@@ -90,27 +116,38 @@ class Timing:
 
     def _time_in_full(self, eqn: ir.Eqn) -> float:
         target, name = self._target, eqn.primitive.name
-        if name not in families.FUSIBLE and (inner := _time_of_bodies(eqn, target)) is not None:
+        if name in _HAVE_FALLBACKS and FALLBACK.is_on(eqn):
+            return 0.0
+        if (code := target.respelled(eqn)) is not None:
+            return target.timing(code).of_body
+        if name not in families.FUSIBLE and (inner := _time_of_bodies(eqn, target.in_bodies)) is not None:
             return inner
         if fusion.is_same_memory(eqn):
             return 0.0
-        read = sum(
-            ir.nbytes(atom) * fusion.part_read(eqn, position)
+        loaded = [
+            (atom, fusion.part_read(eqn, position))
             for position, atom in enumerate(eqn.invars)
             if isinstance(atom, ir.Var) and self.is_stored(self._fusion.in_memory_as(atom))
-        )
-        memory, arithmetic = target.byte * read, kernels.arithmetic(eqn, target)
+        ]
+        memory = target.byte * sum(ir.nbytes(atom) * share for atom, share in loaded)
+        arithmetic = kernels.arithmetic(eqn, target)
+        arithmetic += kernels.widening(eqn, (atom for atom, share in loaded if share == 1), target)
+        if target.place and name == "reduce_sum" and self._is_slow_sum(eqn):
+            arithmetic *= kernels.SLOWDOWN_OF_SQUARES
         if eqn.outvars and not self.is_stored(eqn.outvars[0]):
-            return max(memory, arithmetic)
+            return max(memory, target.on_its_cores(arithmetic))
         written = [ir.slices_of(eqn)] if name in families.WRITES else eqn.outvars
         memory += target.traffic(written) + kernels.reordering(eqn, target)
-        return target.kernel + max(memory, arithmetic)
+        arithmetic += kernels.widening(eqn, written, target)
+        return target.kernel + max(memory, arithmetic if name in kernels.SERIAL else target.on_its_cores(arithmetic))
+
+    def _is_slow_sum(self, total: ir.Eqn) -> bool:
+        terms = [self._fusion.producer[var] for var in ir.variables(total.invars) if var in self._fusion.producer]
+        return self._target.platform == "cpu" and any(releases.slows_sum_of_squares(total, eqn) for eqn in terms)
 
 
 def _time_of_bodies(eqn: ir.Eqn, target: Target) -> float | None:
     name = eqn.primitive.name
-    if name in ir.LOOPS and FALLBACK.is_on(eqn):
-        return 0.0
     if name in ir.LOOPS:
         bodies = ir.bodies(eqn)
         once = sum(hoisted_time(body.jaxpr, body.fixed, target) for body in bodies)

@@ -146,7 +146,7 @@ def blocking(work: TiledWork, blocks: Blocks, most_seen: np.ndarray, is_fixed: b
         return _in_groups(work, blocks.groups, most_seen, target)
     timing, (rows, columns) = target.timing(work.graph.jaxpr), most_seen.shape
     whole, steps = timing.total(work.replaced), [eqn for stage in work.stages for eqn in stage]
-    tiled = _SLOWDOWN_OF_TILES * timing.total(steps)
+    tiled = _SLOWDOWN_OF_TILES * target.in_chunks.timing(work.graph.jaxpr).total(steps)
     large = [eqn.outvars[0] for eqn in work.replaced if ir.size(eqn.outvars[0]) >= ir.size(work.scores)]
     stored = sum(ir.nbytes(var) for var in large if timing.is_stored(var))
     if target.platform == "cpu" and stored > _LARGEST_REUSED:

@@ -47,7 +47,7 @@ def schedule(loop: ir.Loop, count: int, axes: Sequence[int | None], target: Targ
     whole, starts = _trip(loop, target), _trip(loop, target.starts_only)
     equations = sum(eqn.primitive.name not in families.VIEWS for eqn in ir.walk(loop.body))
     per_chunk = chunks.fixed_cost(_START_IN_A_CHUNK * starts, _START_IN_A_CHUNK * equations, shared, target)
-    per_lane = max(whole - starts, target.element) / count
+    per_lane = max(_trip(loop, target.in_chunks) - starts, target.element) / count
     skipped = lanes.skipped_by_selects(loop.body.eqns, loop.body.outvars, count, loop.body, target)
     costs = ArmCosts(count, equations, whole - skipped, chunks.ChunkCosts(per_chunk=per_chunk, per_row=per_lane))
     # A chunk's work about equals its fixed cost.

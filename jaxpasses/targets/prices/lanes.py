@@ -148,7 +148,7 @@ class ArmCosts:
         in_chunks = ChunkCosts(
             start=chunks.listing(lanes, target) + starting,
             per_chunk=chunks.fixed_cost(starts, equations, reread, target) + len(moved) * target.kernel,
-            per_row=(timing.in_full(eqns) - starts + moving) / lanes,
+            per_row=(target.in_chunks.timing(arm.graph.jaxpr).in_full(eqns) - starts + moving) / lanes,
         )
         whole = timing.total(eqns) - skipped_by_selects(eqns, rows, lanes, arm.graph.jaxpr, target)
         return cls(lanes, equations, whole, in_chunks)

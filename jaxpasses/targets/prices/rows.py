@@ -51,11 +51,12 @@ def keeping(products: Sequence[ir.Var], size: int, target: Target) -> ChunkCosts
 
 
 def stage_costs(stage: Work, groups: int, rows: int, graph: Graph, target: Target) -> ChunkCosts:
-    (eqns, taken, outputs), timing = stage, target.timing(graph.jaxpr)
+    (eqns, taken, outputs), timing = stage, target.in_chunks.timing(graph.jaxpr)
     products = [eqn for eqn in eqns if eqn.primitive.name in _MATRIX_PRODUCTS]
     starts = target.starts_only.timing(graph.jaxpr).total(eqns)
     # A product's time for reading its matrix falls on each chunk, and not on each row.
-    work = timing.in_full(eqns) - timing.in_full(products) + sum(kernels.arithmetic(eqn, target) for eqn in products)
+    multiplying = sum(min(kernels.arithmetic(eqn, target), timing.in_full([eqn])) for eqn in products)
+    work = timing.in_full(eqns) - timing.in_full(products) + multiplying
     moved = [one for one in (*taken, *outputs) if one.has_rows]
     shared = [one for one in taken if not one.has_rows]
     sums = [one for one in outputs if not one.has_rows]

@@ -1,0 +1,1 @@
+"""Other ways to write an operation that XLA runs slowly."""

@@ -1,0 +1,1 @@
+"""Spellings of `conv_general_dilated`."""

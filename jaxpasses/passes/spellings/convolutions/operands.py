@@ -1,0 +1,149 @@
+"""A convolution's arrays with a letter for each axis, so that a spelling need not know their order.
+
+The letters are `g` for the groups, `n` for the batch, `i` and `o` for the features of one group, and `xyz` for space.
+Of the first four, an array has only those that are longer than 1.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxpasses import ir
+from jaxpasses.analysis.marks import FALLBACK, OWN_TEST
+from jaxpasses.rewriting.answers import Rewrite
+from jaxpasses.targets.model.convolutions import has_library_kernel
+
+SPACE = "xyz"
+
+
+class Lettered(NamedTuple):
+    array: Any
+    letters: str
+
+    def at(self, letters: str, indices: Sequence[Any]) -> Lettered:
+        """One position along each of some axes, which go."""
+        chosen = dict(zip(letters, indices))
+        key = tuple(chosen.get(letter, slice(None)) for letter in self.letters)
+        return Lettered(self.array[key], "".join(letter for letter in self.letters if letter not in chosen))
+
+    def every(self, starts: Sequence[int], steps: Sequence[int], counts: Sequence[int]) -> Lettered:
+        """Evenly spaced positions along each spatial axis."""
+        key = {x: slice(a, a + step * (n - 1) + 1, step) for x, a, step, n in zip(SPACE, starts, steps, counts)}
+        return self._replace(array=self.array[tuple(key.get(letter, slice(None)) for letter in self.letters)])
+
+    def along(self, letters: str) -> Any:
+        """The array with its axes in this order, and of size 1 along those that it lacks."""
+        ordered = lax.transpose(self.array, [self.letters.index(x) for x in letters if x in self.letters])
+        return lax.expand_dims(ordered, [axis for axis, letter in enumerate(letters) if letter not in self.letters])
+
+
+class Operands(NamedTuple):
+    """`image` is padded and has its holes. `result` has the letters of the result, in its order."""
+
+    conv: ir.Convolution
+    image: Lettered
+    kernel: Lettered
+    result: str
+
+    def under_tap(self, tap: Sequence[int]) -> Lettered:
+        """What one tap meets at all positions."""
+        axes = self.conv.axes
+        starts = [number * axis.dilation for number, axis in zip(tap, axes)]
+        return self.image.every(starts, [axis.stride for axis in axes], [axis.positions for axis in axes])
+
+    def at_position(self, position: Sequence[int]) -> Lettered:
+        """What all taps meet at one position."""
+        axes = self.conv.axes
+        starts = [number * axis.stride for number, axis in zip(position, axes)]
+        return self.image.every(starts, [axis.dilation for axis in axes], [axis.taps for axis in axes])
+
+    def product(self, left: Lettered, right: Lettered, letters: str) -> Any:
+        spec = f"{left.letters},{right.letters}->{letters}"
+        return jnp.einsum(spec, left.array, right.array, precision=self.conv.eqn.params["precision"])
+
+
+def convolution(eqn: ir.Eqn) -> ir.Convolution | None:
+    """The convolution, if other code may stand for it."""
+    conv = ir.Convolution.of(eqn)
+    is_usual = all(ir.has_dtype(x, jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64) for x in eqn.invars)
+    return conv if is_usual and 1 <= len(conv.axes) <= len(SPACE) and not ir.has_algorithm(eqn) else None
+
+
+def lettered(conv: ir.Convolution, compute: Callable[[Operands], Lettered], remark: str) -> Rewrite:
+    """The rewrite that computes a convolution from its lettered operands."""
+
+    def build(image: Any, kernel: Any) -> Any:
+        operands = _operands(conv, image, kernel)
+        return compute(operands).along(operands.result).reshape(ir.shape(conv.eqn.outvars[0]))
+
+    return rewrite(conv, build, remark)
+
+
+def rewrite(conv: ir.Convolution, build: Callable[[Any, Any], Any], remark: str) -> Rewrite:
+    """`build` sums in at least 32 bits, as XLA does."""
+    dtype = ir.dtype(conv.eqn.outvars[0])
+    wide = jnp.result_type(jnp.float32, dtype, *map(ir.dtype, conv.eqn.invars))
+
+    def spelled(image: Any, kernel: Any) -> Any:
+        return build(jnp.asarray(image, wide), jnp.asarray(kernel, wide)).astype(dtype)
+
+    def guarded(image: Any, kernel: Any) -> Any:
+        with OWN_TEST.scope():
+            is_finite = jnp.isfinite(jnp.sum(kernel, dtype=wide))
+        return lax.cond(
+            is_finite, spelled, FALLBACK.scope()(functools.partial(with_features_last, conv)), image, kernel
+        )
+
+    # Whether XLA multiplies a hole or the padding shows only beside a weight that is not finite.
+    skips_padding = not has_library_kernel(conv) and any(max(axis.padding) > 0 for axis in conv.axes)
+    return Rewrite(guarded if conv.has_holes or skips_padding else spelled, conv.eqn.invars, remark)
+
+
+def with_features_last(conv: ir.Convolution, image: Any, kernel: Any) -> Any:
+    old, new = conv.eqn.params["dimension_numbers"], conv.features_last
+    operands = [jnp.moveaxis(image, old.lhs_spec, new.lhs_spec), jnp.moveaxis(kernel, old.rhs_spec, new.rhs_spec)]
+    (result,) = ir.bind(conv.eqn, operands, dimension_numbers=new)
+    return jnp.moveaxis(result, new.out_spec, old.out_spec)
+
+
+def sliding(conv: ir.Convolution, axes: Sequence[ir.SlidingAxis], image: Any, kernel: Any, **changes: Any) -> Any:
+    """The same convolution along other axes, in the dtype of its operands."""
+    (result,) = ir.bind(
+        conv.eqn,
+        [image, kernel],
+        window_strides=tuple(axis.stride for axis in axes),
+        rhs_dilation=tuple(axis.dilation for axis in axes),
+        lhs_dilation=tuple(axis.spacing for axis in axes),
+        padding=tuple(axis.padding for axis in axes),
+        preferred_element_type=None,
+        **changes,
+    )
+    return result
+
+
+def _operands(conv: ir.Convolution, image: Any, kernel: Any) -> Operands:
+    numbers = conv.eqn.params["dimension_numbers"]
+    sizes = {"g": conv.groups, "n": conv.batch, "i": conv.inputs, "o": conv.outputs}
+
+    def letters_of(order: Sequence[int], first: str, second: str) -> str:
+        by_axis = sorted(zip(order, [first, second, *SPACE]))
+        return "".join(letter for _, letters in by_axis for letter in letters if sizes.get(letter) != 1)
+
+    def split(array: Any, order: Sequence[int], first: str, second: str) -> Lettered:
+        letters, lengths = letters_of(order, first, second), dict(zip(SPACE, (array.shape[a] for a in order[2:])))
+        return Lettered(array.reshape([(sizes | lengths)[letter] for letter in letters]), letters)
+
+    pads = dict(zip(numbers.lhs_spec[2:], ((*axis.padding, axis.spacing - 1) for axis in conv.axes)))
+    if any(map(any, pads.values())):
+        image = lax.pad(image, jnp.zeros((), image.dtype), [pads.get(axis, (0, 0, 0)) for axis in range(image.ndim)])
+    return Operands(
+        conv,
+        split(image, numbers.lhs_spec, *(("gn", "i") if conv.groups_its_batch else ("n", "gi"))),
+        split(kernel, numbers.rhs_spec, "go", "i"),
+        letters_of(numbers.out_spec, "n", "go"),
+    )

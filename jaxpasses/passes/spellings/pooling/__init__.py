@@ -1,0 +1,1 @@
+"""Spellings of max and min pooling, and of their gradients."""

@@ -1,0 +1,27 @@
+"""Every spelling. Of two that are priced alike, the earlier is taken."""
+
+from jaxpasses.passes.spellings.convolutions.features_last import features_last
+from jaxpasses.passes.spellings.convolutions.groups_in_turn import groups_in_turn
+from jaxpasses.passes.spellings.convolutions.phases import phases
+from jaxpasses.passes.spellings.convolutions.planes import planes
+from jaxpasses.passes.spellings.convolutions.product_of_patches import product_of_patches
+from jaxpasses.passes.spellings.convolutions.products_by_position import products_by_position
+from jaxpasses.passes.spellings.convolutions.shifted_products import shifted_products
+from jaxpasses.passes.spellings.convolutions.sums_by_position import sums_by_position
+from jaxpasses.passes.spellings.pooling.gradient_to_winners import gradient_to_winners
+from jaxpasses.passes.spellings.pooling.pool_of_slices import pool_of_slices
+from jaxpasses.passes.spellings.squares_without_unit_axes import squares_without_unit_axes
+
+SPELLINGS = (
+    features_last,
+    shifted_products,
+    sums_by_position,
+    products_by_position,
+    product_of_patches,
+    phases,
+    planes,
+    groups_in_turn,
+    pool_of_slices,
+    gradient_to_winners,
+    squares_without_unit_axes,
+)

@@ -1,0 +1,41 @@
+"""What a spelling is."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from jaxpasses import ir
+from jaxpasses.analysis.graph import Graph
+from jaxpasses.rewriting.answers import Rewrite
+
+Matcher = Callable[[ir.Eqn, Graph], Rewrite | None]
+
+
+class Example(NamedTuple):
+    """A function on which a spelling is legal, and the shapes of its arguments, which are floats."""
+
+    fun: Callable[..., Any]
+    shapes: Sequence[tuple[int, ...]]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Spelling:
+    """Another way to compute an equation's results. It holds no price: the chooser traces it.
+
+    Attributes:
+        match: Gives the code where it is legal. The equation's arrays are unsharded, not empty, and of static shape.
+        examples: They drive its tests, the fuzzers and its race against the model.
+        shields: Whether another rewrite can expose the slow kernel that it avoids. All new code then gets it.
+    """
+
+    name: str
+    primitives: Sequence[str]
+    match: Matcher
+    examples: Sequence[Example]
+    shields: bool
+
+
+def spelling(*primitives: str, examples: Sequence[Example], shields: bool = False) -> Callable[[Matcher], Spelling]:
+    return lambda match: Spelling(match.__name__, primitives, match, examples, shields)

@@ -1,0 +1,57 @@
+"""The time of a convolution on a CPU. Only a plain layer runs near the speed of a matrix product.
+
+The constants are in cheap elementwise operations. They were measured on JAX 0.10.2 and 0.12.2.
+"""
+
+from __future__ import annotations
+
+import math
+
+import jax.numpy as jnp
+
+from jaxpasses import ir
+from jaxpasses.targets.model import releases
+from jaxpasses.targets.model.rates import Rates
+
+# XLA's library copies a patch for each position. To begin one, and for each of its elements:
+_TO_BEGIN_A_PATCH, _TO_COPY = 200, 2
+# The same in each of several groups.
+_TO_BEGIN_IN_A_GROUP = 1200 if releases.slows_grouped_convolutions_further() else 500
+_TO_COPY_IN_A_GROUP = 14
+# With three spatial axes: for each tap, and for each element.
+_TO_FIND_IN_A_VOLUME, _TO_COPY_IN_A_VOLUME = 160, 16
+# For each element, where holes are copied too.
+_TO_COPY_WITH_HOLES = 90
+# For each multiplication: in XLA's own loop, and in its gradient of grouped kernels for each group.
+_IN_A_LOOP, _IN_A_GROUPED_GRADIENT = 8, 25
+
+
+def has_library_kernel(conv: ir.Convolution) -> bool:
+    """The library multiplies the padding's zeros. XLA's own loop, which runs all other convolutions, skips them."""
+    return len(conv.axes) <= 3 and ir.has_dtype(conv.eqn.outvars[0], jnp.float32, jnp.float16, jnp.bfloat16)
+
+
+def on_cpu(conv: ir.Convolution, rates: Rates) -> float:
+    patches = conv.batch * conv.positions * conv.groups
+    elements = patches * conv.taps * conv.inputs
+    products = elements * conv.outputs
+    # XLA puts the features last only outside all loops and branches.
+    if not has_library_kernel(conv) or (rates.place == "body" and not conv.has_features_last):
+        groups = 1 if has_library_kernel(conv) else conv.groups
+        return rates.element * _IN_A_LOOP * products * groups
+    if conv.groups_its_batch and conv.outputs > 1:
+        return rates.element * _IN_A_GROUPED_GRADIENT * products * conv.groups
+
+    multiplying = 2 * rates.flop * products
+    if conv.groups_its_batch:  # All pairs of groups are computed.
+        multiplying *= conv.groups
+    elif conv.groups > 1:
+        return multiplying + rates.element * (_TO_BEGIN_IN_A_GROUP * patches + _TO_COPY_IN_A_GROUP * elements)
+    copying = _TO_BEGIN_A_PATCH * patches + _TO_COPY * elements
+    if conv.has_holes and (len(conv.axes) == 3 or conv.taps > conv.positions):
+        copying += _TO_COPY_WITH_HOLES * elements
+    elif conv.has_holes:  # XLA skips them.
+        return (multiplying + rates.element * copying) / math.prod(axis.spacing for axis in conv.axes)
+    if len(conv.axes) == 3:
+        copying += _TO_FIND_IN_A_VOLUME * patches * conv.taps + _TO_COPY_IN_A_VOLUME * elements
+    return multiplying + rates.element * copying

@@ -45,3 +45,8 @@ IN_RANGE = Mark("in_range")
 def is_usually_on(eqn: ir.Eqn) -> bool:
     """Whether an equation makes or applies a mask of ours that hides little."""
     return PADDING.is_on(eqn) or IN_RANGE.is_on(eqn)
+
+
+def is_fallback(eqn: ir.Eqn) -> bool:
+    """The cheap work that stands beside a fallback has its mark too, but may still be tidied."""
+    return (eqn.primitive.name in ir.LOOPS or eqn.primitive.name == "conv_general_dilated") and FALLBACK.is_on(eqn)

@@ -22,7 +22,8 @@ def priced(eqn: ir.Eqn, code: ir.Jaxpr, inputs: Sequence[ir.Atom], remark: str, 
 
 
 def gain(original: ir.Jaxpr, code: ir.Jaxpr, is_in_body: bool, target: Target) -> Gain:
-    return Gain(target.as_written(is_in_body).timing(original).of_body, target.timing(code).of_body)
+    before, after = target.as_written(is_in_body).timing(original), target.at_worst.timing(code)
+    return Gain(before.of_body, after.of_body + target.allocating(after.scratch - before.scratch))
 
 
 def alone(eqns: Sequence[ir.Eqn]) -> ir.Jaxpr:

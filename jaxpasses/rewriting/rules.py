@@ -10,7 +10,7 @@ from typing import Any
 
 from jaxpasses import ir
 from jaxpasses.analysis.graph import Graph
-from jaxpasses.analysis.marks import FALLBACK, Mark
+from jaxpasses.analysis.marks import Mark, is_fallback
 from jaxpasses.context import Context
 from jaxpasses.rewriting import guards, replacing
 from jaxpasses.rewriting.offers import Hazard, Note, Offer, Proposal
@@ -54,8 +54,7 @@ class Rule:
         return graph.outer is None or (self.goes_into(graph.outer[1].parent) and self.reaches(graph.outer[0]))
 
     def leaves_alone(self, eqn: ir.Eqn) -> bool:
-        is_fallback = eqn.primitive.name in ir.LOOPS and FALLBACK.is_on(eqn)
-        return is_fallback or any(mark.is_on(eqn) for mark in self.avoids)
+        return is_fallback(eqn) or any(mark.is_on(eqn) for mark in self.avoids)
 
     @staticmethod
     def for_each(

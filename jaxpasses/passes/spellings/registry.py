@@ -4,8 +4,8 @@ from jaxpasses.passes.spellings.convolutions.features_last import features_last
 from jaxpasses.passes.spellings.convolutions.groups_in_turn import groups_in_turn
 from jaxpasses.passes.spellings.convolutions.phases import phases
 from jaxpasses.passes.spellings.convolutions.planes import planes
-from jaxpasses.passes.spellings.convolutions.product_of_patches import product_of_patches
 from jaxpasses.passes.spellings.convolutions.products_by_position import products_by_position
+from jaxpasses.passes.spellings.convolutions.products_by_tap import products_by_tap
 from jaxpasses.passes.spellings.convolutions.shifted_products import shifted_products
 from jaxpasses.passes.spellings.convolutions.sums_by_position import sums_by_position
 from jaxpasses.passes.spellings.pooling.gradient_to_winners import gradient_to_winners
@@ -17,7 +17,7 @@ SPELLINGS = (
     shifted_products,
     sums_by_position,
     products_by_position,
-    product_of_patches,
+    products_by_tap,
     phases,
     planes,
     groups_in_turn,

@@ -17,7 +17,6 @@ from jaxpasses import ir
 from jaxpasses.analysis import memo
 from jaxpasses.analysis.copies import has_plain_arrays
 from jaxpasses.analysis.graph import Graph
-from jaxpasses.analysis.marks import FALLBACK
 from jaxpasses.passes.spellings.registry import SPELLINGS
 from jaxpasses.passes.spellings.spelling import Spelling
 from jaxpasses.rewriting import Hazard, Offer, Pass, Rule, Site, alternatives
@@ -52,7 +51,7 @@ class Respell(Pass):
 
     def _rules(self, target: Target) -> Sequence[Rule]:
         primitives = {name for one in self._spellings for name in one.primitives}
-        return [Rule.for_each(primitives, self._propose, min_gain=self.min_gain, avoids=[FALLBACK])]
+        return [Rule.for_each(primitives, self._propose, min_gain=self.min_gain)]
 
     def _propose(self, eqn: ir.Eqn, site: Site) -> list[Offer]:
         # Only a CPU's slow kernels are known, and tracing takes time.

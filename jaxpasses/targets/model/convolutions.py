@@ -15,6 +15,8 @@ from jaxpasses.targets.model.rates import Rates
 
 # XLA's library copies a patch for each position. To begin one, and for each of its elements:
 _TO_BEGIN_A_PATCH, _TO_COPY = 200, 2
+# For each element of the result, and for each of an operand that must first get its features last.
+_TO_WRITE, _TO_TRANSPOSE = 12, 16
 # The same in each of several groups.
 _TO_BEGIN_IN_A_GROUP = 1200 if releases.slows_grouped_convolutions_further() else 500
 _TO_COPY_IN_A_GROUP = 14
@@ -33,8 +35,7 @@ def has_library_kernel(conv: ir.Convolution) -> bool:
 
 def on_cpu(conv: ir.Convolution, rates: Rates) -> float:
     patches = conv.batch * conv.positions * conv.groups
-    elements = patches * conv.taps * conv.inputs
-    products = elements * conv.outputs
+    products = patches * conv.taps * conv.inputs * conv.outputs
     # XLA puts the features last only outside all loops and branches.
     if not has_library_kernel(conv) or (rates.place == "body" and not conv.has_features_last):
         groups = 1 if has_library_kernel(conv) else conv.groups
@@ -42,7 +43,15 @@ def on_cpu(conv: ir.Convolution, rates: Rates) -> float:
     if conv.groups_its_batch and conv.outputs > 1:
         return rates.element * _IN_A_GROUPED_GRADIENT * products * conv.groups
 
-    multiplying = 2 * rates.flop * products
+    moving = _TO_WRITE * patches * conv.outputs
+    if not conv.has_features_last:
+        moving += _TO_TRANSPOSE * sum(map(ir.size, conv.eqn.invars))
+    return _in_the_library(conv, patches, rates) + rates.element * moving
+
+
+def _in_the_library(conv: ir.Convolution, patches: int, rates: Rates) -> float:
+    elements = patches * conv.taps * conv.inputs
+    multiplying = 2 * rates.flop * elements * conv.outputs
     if conv.groups_its_batch:  # All pairs of groups are computed.
         multiplying *= conv.groups
     elif conv.groups > 1:

@@ -33,18 +33,29 @@ _WEIGHTS = {
     **dict.fromkeys([*COMPOUND, *_VECTORIZED, "acospi", "asinpi", "atanpi", "cospi", "sinpi"], 12),
     "erf_inv": 30,
     **dict.fromkeys(_ITERATIVE, 1000),
-    **dict.fromkeys(["random_gamma", "regularized_incomplete_beta"], 5000),
+    **dict.fromkeys(["igamma_grad_a", "regularized_incomplete_beta"], 2500),
+    "random_gamma": 5000,
     **dict.fromkeys(["polygamma", "zeta"], 1000),
     **dict.fromkeys(families.RANDOM, 50),
     **dict.fromkeys(families.CUMULATIVE, 50),
     **dict.fromkeys(["cummax", "cummin"], 100),
-    "cumlogsumexp": 1500,
+    "cumlogsumexp": 3000,
     **dict.fromkeys(families.REDUCTIONS, 1),
-    **dict.fromkeys(["reduce_and", "reduce_or", "reduce_prod"], 6),
+    **dict.fromkeys(["reduce_max", "reduce_min"], 2),
+    **dict.fromkeys(["reduce", "reduce_and", "reduce_or", "reduce_prod", "reduce_xor"], 6),
     **dict.fromkeys(["argmax", "argmin"], 50),
     "approx_top_k": 12,
     "top_k": 60,
+    "lu_pivots_to_permutation": 100,
 }
+# These have vector code only for float32.
+_WIDE_WEIGHTS = {"acos": 80, "asin": 80, "erf": 20}
+# The weights of running sums and of `argmax` hold from this length on. A shorter axis takes less.
+_LONG_AXIS = 16
+# For each element: to round a running sum of narrow floats at each step, and to solve a tridiagonal system.
+_TO_ROUND_EACH_STEP, _TO_ELIMINATE = 200, 120
+# For each place in a window: to combine it, and to follow which place wins. For each element, to store one index.
+_TO_POOL, _TO_FIND_A_WINNER, _TO_INDEX_AN_AXIS = 6, 30, 20
 # A CPU calls `fmod` for each float.
 _FLOAT_REMAINDER = 100
 # To convert a narrow float on its way from memory or to it.
@@ -68,6 +79,8 @@ _TO_BEGIN_A_PRODUCT = 8000 if releases.starts_batched_products_slowly() else 200
 _SORT, _FFT = 200, 3
 # To look up one index, and to move one element that does not follow the last in memory.
 INDEX, STRIDED = 20, 20
+# The same, within an array of up to so many bytes.
+_STRIDED_IN_CACHE, _IN_CACHE = 6, 2**20
 _LINE = 64  # bytes
 # Even a scalar takes a whole vector instruction.
 _VECTOR = 8
@@ -89,8 +102,14 @@ def arithmetic(eqn: ir.Eqn, target: Rates) -> float:
     operand = eqn.invars[0]
     if name == "top_k" and target.platform == "cpu" and not ir.has_dtype(operand, jnp.float32):
         return sorting(operand, eqn.params["axis"], target)
+    if name in families.CUMULATIVE or name in ("argmax", "argmin"):
+        return _along_an_axis(eqn, target)
     if name in _WEIGHTS:
         return target.element * _WEIGHTS[name] * ir.size(operand)
+    if name in families.WINDOWS:
+        return _pooling(eqn, target)
+    if name == "tridiagonal_solve":
+        return target.element * _TO_ELIMINATE * ir.size(eqn.outvars[0])
     if name == "gather":
         return target.element * INDEX * ir.size(eqn.invars[1])
     if name in families.SCATTERS:
@@ -115,10 +134,32 @@ def _elementwise(eqn: ir.Eqn, target: Rates) -> float:
         weight = _WEIGHTS["mul"]  # by the reciprocal
     elif name == "rem" and target.platform == "cpu" and ir.has_dtype(result, jnp.floating):
         weight = _FLOAT_REMAINDER
+    elif name in _WIDE_WEIGHTS and _width(result) > 1:
+        weight = _WIDE_WEIGHTS[name]
     elif name == "polynomial":
         weight *= len(eqn.invars)
     work = target.element * weight * _width(result) * max(ir.size(result), _VECTOR)
     return work + (_KERNELS_TO_CONVERGE * target.kernel if name in _ITERATIVE else 0.0)
+
+
+def _along_an_axis(eqn: ir.Eqn, target: Rates) -> float:
+    name, operand = eqn.primitive.name, eqn.invars[0]
+    (axis,) = eqn.params["axes"] if "axes" in eqn.params else [eqn.params["axis"]]
+    weight = _WEIGHTS[name] * min(ir.count([ir.shape(operand)[axis]]) / _LONG_AXIS, 1)
+    if name in families.CUMULATIVE and is_widened(operand, target):
+        weight += _TO_ROUND_EACH_STEP
+    return target.element * weight * ir.size(operand)
+
+
+def _pooling(eqn: ir.Eqn, target: Rates) -> float:
+    name, window = eqn.primitive.name, ir.count(eqn.params["window_dimensions"])
+    if name == "select_and_scatter_add":
+        # XLA stores each element's index along each axis, reduces those with it, and scatters.
+        cotangent, operand = eqn.invars
+        indices = _TO_INDEX_AN_AXIS * len(ir.shape(operand)) * ir.size(operand)
+        return target.element * (indices + _TO_FIND_A_WINNER * window * ir.size(cotangent))
+    is_slow = name == "select_and_gather_add" or is_widened(eqn.invars[0], target)
+    return target.element * (_TO_FIND_A_WINNER if is_slow else _TO_POOL) * window * ir.size(eqn.outvars[0])
 
 
 def _beginning_products(product: ir.Eqn, target: Rates) -> float:
@@ -184,7 +225,8 @@ def reordering(eqn: ir.Eqn, target: Rates) -> float:
     if eqn.primitive.name != "transpose":
         return 0.0
     wide = [axis for axis in eqn.params["permutation"] if ir.shape(eqn.invars[0])[axis] != 1]
-    return STRIDED * target.element * ir.size(eqn.outvars[0]) if wide and wide[-1] != max(wide) else 0.0
+    weight = STRIDED if ir.nbytes(eqn.outvars[0]) > _IN_CACHE else _STRIDED_IN_CACHE
+    return weight * target.element * ir.size(eqn.outvars[0]) if wide and wide[-1] != max(wide) else 0.0
 
 
 def is_widened(atom: ir.Atom, target: Rates) -> bool:

@@ -15,6 +15,8 @@ MEASURED_CORES = 2
 # Assumed, since only two cores were timed: a core is woken for no less than so many seconds of work, and each
 # doubling of the cores gains 1.7x.
 _LEAST_WORK_FOR_A_CORE, _SCALING = 5e-5, 0.75
+# On a CPU, scratch memory beyond so many bytes is mapped anew for each call, at this many times the usual price.
+LARGEST_REUSED, _TO_MAP = 2**25, 4
 
 
 class Products(NamedTuple):
@@ -63,6 +65,11 @@ class Rates:
         """The time to write these values to new buffers, and to read them back."""
         weigh = _bytes_on_cpu if self.platform == "cpu" else ir.nbytes
         return (self.fresh_byte + self.byte) * sum(map(weigh, atoms))
+
+    def allocating(self, nbytes: float) -> float:
+        """The time that it adds to a program to have so much more scratch memory."""
+        is_mapped = self.platform == "cpu" and nbytes > LARGEST_REUSED
+        return self.fresh_byte * max(nbytes, 0) * (_TO_MAP if is_mapped else 1)
 
     def copying(self, atoms: Iterable[ir.Atom]) -> float:
         return self.kernel + (self.fresh_byte + self.byte) * sum(map(ir.nbytes, atoms))

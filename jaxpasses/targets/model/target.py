@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import statistics
 import weakref
 from collections.abc import Callable, Collection, Iterable
@@ -11,11 +12,9 @@ from typing import Any
 
 from jaxpasses import ir
 from jaxpasses.analysis import families
-from jaxpasses.analysis.marks import FALLBACK
+from jaxpasses.analysis.marks import is_fallback
 from jaxpasses.targets.model import fusion, kernels, releases
 from jaxpasses.targets.model.rates import MEASURED_CORES, Rates
-
-_HAVE_FALLBACKS = ir.LOOPS | {"conv_general_dilated"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,6 +81,7 @@ class Timing:
 
     def __init__(self, jaxpr: Any, target: Target) -> None:
         self._target, self._fusion = target, fusion.fusion_of(jaxpr)
+        self._results = set(map(self._fusion.in_memory_as, ir.variables(jaxpr.outvars)))
         self._whole = {eqn: self._time_in_full(eqn) for eqn in jaxpr.eqns}
         self.of_body = self.total(jaxpr.eqns)
 
@@ -94,6 +94,18 @@ class Timing:
     def in_full(self, eqns: Iterable[ir.Eqn]) -> float:
         """The total if all of their results were read."""
         return sum(self._whole[eqn] for eqn in eqns)
+
+    @functools.cached_property
+    def scratch(self) -> float:
+        """The bytes of all that is stored between this body's inputs and its results, if no buffer is used twice."""
+        total = 0.0
+        for eqn in itertools.filterfalse(is_fallback, self._whole):
+            if (code := self._target.respelled(eqn)) is not None:
+                total += self._target.timing(code).scratch
+            total += max((self._target.timing(body.jaxpr).scratch for body in ir.bodies(eqn)), default=0)
+            if not fusion.is_same_memory(eqn) and eqn.primitive.name != "optimization_barrier":
+                total += sum(ir.nbytes(var) for var in eqn.outvars if self.is_stored(var) and var not in self._results)
+        return total
 
     def is_stored(self, var: ir.Var) -> bool:
         return var not in self._fusion.fused
@@ -116,13 +128,13 @@ class Timing:
 
     def _time_in_full(self, eqn: ir.Eqn) -> float:
         target, name = self._target, eqn.primitive.name
-        if name in _HAVE_FALLBACKS and FALLBACK.is_on(eqn):
+        if is_fallback(eqn):
             return 0.0
         if (code := target.respelled(eqn)) is not None:
             return target.timing(code).of_body
         if name not in families.FUSIBLE and (inner := _time_of_bodies(eqn, target.in_bodies)) is not None:
             return inner
-        if fusion.is_same_memory(eqn):
+        if fusion.is_same_memory(eqn) or name == "optimization_barrier":
             return 0.0
         loaded = [
             (atom, fusion.part_read(eqn, position))

@@ -11,6 +11,7 @@ import numpy as np
 from jaxpasses import ir
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.targets.gain import Gain
+from jaxpasses.targets.model.rates import LARGEST_REUSED
 from jaxpasses.targets.model.target import Target
 
 _MIN_GAIN = 3.0
@@ -22,8 +23,6 @@ _LEAST_BLOCKS, _USUAL_BLOCKS = 4, 32
 _MOST_WIDTHS = 3
 # Each tile copies its keys, and its products are small. A block runs with a few more keys than it sees.
 _SLOWDOWN_OF_TILES, _ROUNDING_OF_WIDTHS = 1.5, 1.25
-# On a CPU, scratch memory beyond so many bytes is mapped anew for each call, at this many times the usual price.
-_LARGEST_REUSED, _TO_MAP = 2**25, 4
 # In cheap elementwise operations: to read one flag of a mask.
 _TO_SCAN = 4
 # One more width must bring the work down to this share.
@@ -149,8 +148,8 @@ def blocking(work: TiledWork, blocks: Blocks, most_seen: np.ndarray, is_fixed: b
     tiled = _SLOWDOWN_OF_TILES * target.in_chunks.timing(work.graph.jaxpr).total(steps)
     large = [eqn.outvars[0] for eqn in work.replaced if ir.size(eqn.outvars[0]) >= ir.size(work.scores)]
     stored = sum(ir.nbytes(var) for var in large if timing.is_stored(var))
-    if target.platform == "cpu" and stored > _LARGEST_REUSED:
-        whole += _TO_MAP * target.fresh_byte * stored
+    if target.platform == "cpu" and stored > LARGEST_REUSED:
+        whole += target.allocating(stored)
     each_block = len(work.stages) * (target.branch + _KERNELS_OF_A_BLOCK * target.kernel) + len(steps) * target.kernel
     cost = rows * each_block + timing.to_store(work.taken) + target.storing(work.outputs)
     worst_share = _rounded_up(most_seen.sum(1), blocks.widths, columns).mean() / columns
@@ -169,4 +168,4 @@ def most_blocks_to_gain(blocks: int) -> int:
 
 def is_faster_in_tiles(scores: ir.Var, target: Target) -> bool:
     """Whether tiles win even if the mask hides nothing."""
-    return target.platform == "cpu" and ir.nbytes(scores) >= _LARGEST_REUSED
+    return target.platform == "cpu" and ir.nbytes(scores) >= LARGEST_REUSED

@@ -49,9 +49,15 @@ def _interleaved(conv: ir.Convolution, done: Sequence[ir.SlidingAxis], image: An
     for taps, phase in _phases(axis):
         own = lax.slice_in_dim(kernel, taps.start, taps.stop, taps.step, of_kernel) if taps else None
         parts.append(_interleaved(conv, [*done, phase], image, own) if taps else None)
-    zeros = jnp.zeros_like(next(part for part in parts if part is not None))
-    stacked = jnp.stack([zeros if part is None else part for part in parts], of_result + 1)
-    return lax.slice_in_dim(lax.collapse(stacked, of_result, of_result + 2), 0, axis.positions, axis=of_result)
+    # A select interleaves the parts many times as fast as a stack does.
+    stored = {
+        i: jnp.expand_dims(lax.optimization_barrier(x), of_result + 1) for i, x in enumerate(parts) if x is not None
+    }
+    sizes = [len(parts) if i == of_result + 1 else 1 for i in range(image.ndim + 1)]
+    number, merged = lax.broadcasted_iota(jnp.int32, sizes, of_result + 1), jnp.zeros((), image.dtype)
+    for i, part in stored.items():
+        merged = jnp.where(number == i, part, merged)
+    return lax.slice_in_dim(lax.collapse(merged, of_result, of_result + 2), 0, axis.positions, axis=of_result)
 
 
 def _phases(axis: ir.SlidingAxis) -> Iterator[tuple[range, ir.SlidingAxis]]:

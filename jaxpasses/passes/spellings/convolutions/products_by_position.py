@@ -28,7 +28,7 @@ _EXAMPLES = [
 @spelling("conv_general_dilated", examples=_EXAMPLES)
 def products_by_position(eqn: ir.Eqn, graph: Graph) -> Rewrite | None:
     conv = convolution(eqn)
-    if conv is None or conv.positions > _MOST_POSITIONS:
+    if conv is None or conv.positions > _MOST_POSITIONS or 1 in (conv.batch, conv.outputs):
         return None
     return lettered(conv, _products, "this convolution is a matrix product for each position")
 

@@ -39,6 +39,8 @@ def shifted_products(eqn: ir.Eqn, graph: Graph) -> Rewrite | None:
     conv = convolution(eqn)
     if conv is None or conv.taps // conv.axes[0].taps > _MOST_TERMS or conv.taps > conv.positions * conv.batch:
         return None
+    if conv.inputs > 1 and conv.taps * conv.inputs > _MOST_TERMS:
+        return None
     return lettered(conv, _result, "this convolution is a sum of shifted products")
 
 

@@ -46,7 +46,7 @@ def _winners(eqn: ir.Eqn, operand: Any, counts: Sequence[int]) -> Any:
     for number, other in enumerate(others, 1):
         stays = keeps.bind(best, other)
         best, winner = lax.select(stays, best, other), jnp.where(stays, winner, number)
-    return lax.optimization_barrier(winner)
+    return winner
 
 
 def _result(eqn: ir.Eqn, cotangent: Any, operand: Any) -> Any:
@@ -57,14 +57,15 @@ def _result(eqn: ir.Eqn, cotangent: Any, operand: Any) -> Any:
     places = np.arange(math.prod(sizes), dtype=np.int32).reshape(sizes)
     places = np.pad(places, [(0, -size % stride) for size, stride in zip(sizes, strides)], constant_values=-1)
     of_cells, in_a_cell = range(0, 2 * len(sizes), 2), range(1, 2 * len(sizes), 2)
+    padded = lax.optimization_barrier([jnp.pad(x, [(n - 1, n - 1) for n in reach]) for x in (winners, cotangent)])
     terms = []
     for cell in np.ndindex(*reach):
-        shift = [(n, most - 1 - n) for n, most in zip(cell, reach)]
-        winner, share = (jnp.expand_dims(jnp.pad(x, shift), in_a_cell) for x in (winners, cotangent))
+        met = tuple(slice(most - 1 - n, size - n) for n, most, size in zip(cell, reach, padded[0].shape))
+        winner, share = (jnp.expand_dims(x[met], in_a_cell) for x in padded)
         own = places[tuple(slice(n * stride, (n + 1) * stride) for n, stride in zip(cell, strides))]
         terms.append(jnp.where(winner == np.expand_dims(own, tuple(of_cells)), share, 0))
     total = functools.reduce(jnp.add, terms)
     total = total.reshape(np.multiply(total.shape[::2], strides))
     lows = [low for low, _ in eqn.params["padding"]]
-    pads = [(-low, size + low - padded, 0) for low, size, padded in zip(lows, operand.shape, total.shape)]
+    pads = [(-low, size + low - whole, 0) for low, size, whole in zip(lows, operand.shape, total.shape)]
     return lax.pad(total, jnp.zeros((), total.dtype), pads)

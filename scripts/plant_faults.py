@@ -63,6 +63,16 @@ FAULTS = {
         "= _permuted(operands[-len(order) :], order)",
         "= operands[-len(order) :]",
     ),
+    "Respell": (
+        "passes/spellings/convolutions/operands.py",
+        "for number, axis in zip(tap, axes)]",
+        "for number, axis in zip(tap[::-1], axes)]",
+    ),
+    "StoreStencils": (
+        "passes/layout/store_stencils.py",
+        "ir.bind(eqn, operands))",
+        "ir.bind(eqn, operands[:1] * len(operands)))",
+    ),
     "OutlineSubgraphs": ("analysis/dependence.py", "earlier.update(memory.reads_since)", "pass"),
     "EraseShapes": ("shapes/padding.py", "axis) < self.true(", "axis) <= self.true("),
 }

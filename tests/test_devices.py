@@ -21,6 +21,8 @@ from jaxpasses import explain, optimize, passes
 # These could add communication where XLA splits arrays by itself.
 NEED_SHARD_MAP = {"WindowAttention", "CompactLanes", "NarrowSelects", "ComputeParts", "DropFinishedLanes", "ExitEarly"}
 NEED_SHARD_MAP |= {"SkipZeros", "IndexOneHots", "BlockAttention", "TrimPadding", "DeriveKVCache"}
+NEED_SHARD_MAP |= {"Respell", "StoreStencils"}
+FOR_A_CPU = {"Respell", "StoreStencils", "WriteInPlace"}
 
 
 def test_the_programs_cover_every_pass():
@@ -71,7 +73,7 @@ def test_two_processes_build_the_same_programs():
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-@pytest.mark.parametrize("name", [name for name in firing.PROGRAMS if name != "WriteInPlace"])  # It mends only a CPU.
+@pytest.mark.parametrize("name", [name for name in firing.PROGRAMS if name not in FOR_A_CPU])
 def test_every_pass_lowers_for_accelerators_under_their_own_costs(name, platform):
     one, fun = firing.PROGRAMS[name]
     # The defaults decide by the platform's costs, which need large arrays. Two passes need an option there.

@@ -418,7 +418,7 @@ def test_memory_stays_bounded(monkeypatch):
         for n in sizes:
             assert not np.asarray(fast(np.ones(n, "f"))).any()
         gc.collect()
-        return sum(isinstance(item, (ir.Eqn, programs.Plan)) for item in gc.get_objects())
+        return sum(isinstance(item, (ir.Eqn, programs.CallPlan)) for item in gc.get_objects())
 
     assert objects_after(range(1, 100)) >= objects_after(range(100, 400))
 

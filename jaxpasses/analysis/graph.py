@@ -61,6 +61,13 @@ class Graph:
         """The earliest value that holds the data of `atom`, looking back through the steps named."""
         return views.view(self, atom, through)
 
+    @property
+    def is_in_loop_or_branch(self) -> bool:
+        if self.outer is None:
+            return self.scope.in_callers_loop
+        graph, body = self.outer
+        return body.parent.primitive.name in {*ir.LOOPS, "cond"} or graph.is_in_loop_or_branch
+
     def enter(self, body: ir.Body) -> Graph:
         return Graph(body.jaxpr, differentiable=self.differentiable, outer=(self, body))
 

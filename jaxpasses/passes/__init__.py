@@ -12,6 +12,7 @@ from jaxpasses.passes.lanes.drop_finished_lanes import DropFinishedLanes
 from jaxpasses.passes.lanes.narrow_selects import NarrowSelects
 from jaxpasses.passes.lanes.share_operands import ShareOperands
 from jaxpasses.passes.layout.fold_transposes import FoldTransposes
+from jaxpasses.passes.layout.store_stencils import StoreStencils
 from jaxpasses.passes.layout.transpose_kv_cache import TransposeKVCache
 from jaxpasses.passes.loops.exit_early import ExitEarly
 from jaxpasses.passes.loops.hoist_invariants import HoistInvariants
@@ -24,7 +25,7 @@ from jaxpasses.passes.spellings.respell import Respell
 from jaxpasses.passes.zeros.index_one_hots import IndexOneHots
 from jaxpasses.passes.zeros.skip_zeros import SkipZeros
 
-# The order, with the reason for each place. All but the last are repeated while they find work.
+# The order, with the reason for each place. All but the last two are repeated while they find work.
 DEFAULT = (
     # These tidy up, so that the others match fewer forms: equal values become one, a vmapped cond's weights are
     # shared again, and decided choices go.
@@ -60,8 +61,9 @@ DEFAULT = (
     NarrowSelects(),
     # It turns a scan into a while loop, of which the others know less.
     ExitEarly(),
-    # All others match the original primitives, so this one waits until they are done.
+    # All others match the original primitives, and see through no barrier, so these wait until they are done.
     Respell(),
+    StoreStencils(),
 )
 
 __all__ = [
@@ -85,6 +87,7 @@ __all__ = [
     "Simplify",
     "SkipZeros",
     "SplitStackedCarries",
+    "StoreStencils",
     "TransposeKVCache",
     "TrimPadding",
     "WindowAttention",

@@ -16,7 +16,7 @@ from jaxpasses.targets.model.compiling import size_of
 def priced(eqn: ir.Eqn, code: ir.Jaxpr, inputs: Sequence[ir.Atom], remark: str, graph: Graph, hazards: Hazard) -> Offer:
     """An offer of `code`, which gives the results of `eqn` from `inputs`."""
     original, flat = alone(_only_for(eqn, inputs, graph)), ir.flatten(code, differentiable=False)
-    price = functools.partial(gain, original, flat, graph.outer is not None or graph.scope.in_callers_loop)
+    price = functools.partial(gain, original, flat, graph.is_in_loop_or_branch)
     growth = max(size_of(flat) - size_of(original), 0)
     return Offer(code, inputs, remark, price=price, hazards=hazards, growth=growth)
 

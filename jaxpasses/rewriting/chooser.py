@@ -11,7 +11,7 @@ from jaxpasses.rewriting import guards, replacing
 from jaxpasses.rewriting.offers import Hazard, Miss, Note, Offer
 from jaxpasses.rewriting.rules import Rule, Site
 from jaxpasses.targets import Gain
-from jaxpasses.targets.gain import MARGIN_OVER_A_RIVAL
+from jaxpasses.targets.gain import MARGIN_OVER_A_RIVAL, SHARE_OF_A_TIE
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -105,14 +105,16 @@ class Chooser:
         if bid.gain is None or not self._rivals:
             return False
         timing, nodes, theirs = self._site.timing, set(bid.nodes), 0.0
-        for rival in self._rival_bids:
+        for rule, rival in self._rival_bids:
             if rival.gain and (shared := timing.total(self._eqns(sorted(nodes.intersection(rival.nodes))))):
+                if rule.is_asked_for and not self._site.rule.is_asked_for:
+                    return True
                 theirs += max(rival.gain.net, 0) * shared / timing.total(self._eqns(rival.nodes))
         return theirs > 0 and bid.gain.net < MARGIN_OVER_A_RIVAL * theirs
 
     @functools.cached_property
-    def _rival_bids(self) -> list[_Bid]:
-        return [bid for rule in self._rivals for bid in Chooser(self._site.for_trying(rule))._run()]
+    def _rival_bids(self) -> list[tuple[Rule, _Bid]]:
+        return [(rule, bid) for rule in self._rivals for bid in Chooser(self._site.for_trying(rule))._run()]
 
     def _eqns(self, nodes: Sequence[int]) -> list[ir.Eqn]:
         return [self._site.graph.eqns[node] for node in nodes]
@@ -120,7 +122,9 @@ class Chooser:
 
 def _wins_more(bid: _Bid, earlier: Sequence[_Bid]) -> bool:
     gains = [other.gain for other in earlier if other.gain]
-    return bid.gain is not None and len(gains) == len(earlier) and bid.gain.net > sum(gain.net for gain in gains)
+    if bid.gain is None or len(gains) < len(earlier):
+        return False
+    return bid.gain.net > sum(gain.net + SHARE_OF_A_TIE * gain.cost for gain in gains)
 
 
 def place_of(proposal: Offer | Miss) -> ir.Eqn:

@@ -69,13 +69,18 @@ class Pass:
         """A pass that needs the whole program at once overrides this."""
         others = [one for one in context._pipeline if isinstance(one, Pass)]
         target = functools.reduce(lambda target, one: one._repriced(target), others, for_platform(context.platform))
-        rivals = [rule for one in others if one._is_rival for rule in one._rules(target)]
+        rivals = [rule for one in others if one._is_rival for rule in one._contending(target)]
         driver = Driver(jaxpr, context, target, rivals)
         name = type(self), id(self), context.platform, context.strict, context.differentiable
-        rules = list(self._rules(driver.target))
+        rules = self._contending(target)
         if self._runs_per_device and context.device_count > 1 and not context.differentiable:
             rules.insert(0, per_device(tuple(rules), context))
         return driver.run(rules, name), driver.notes
+
+    def _contending(self, target: Target) -> list[Rule]:
+        fields = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
+        is_asked_for = any(getattr(self, field.name) != field.default for field in fields)
+        return [dataclasses.replace(rule, is_asked_for=is_asked_for) for rule in self._rules(target)]
 
     def _repriced(self, target: Target) -> Target:
         """The times that all passes should reckon with, given that this one will run."""

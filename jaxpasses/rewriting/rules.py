@@ -33,6 +33,7 @@ class Rule:
         enters: Whether to go into the bodies of an equation.
         avoids: Equations with these marks neither match nor are entered.
         yields: Whether it leaves work to another pass that would win more, since none can improve its code.
+        is_asked_for: Whether the user has set options of its pass, which then wins over one at its defaults.
         weighs_own_growth: Whether it decides by itself what share of the time repays its code.
     """
 
@@ -45,6 +46,7 @@ class Rule:
     enters: Callable[[ir.Eqn], bool] = lambda eqn: True
     avoids: Collection[Mark] = ()
     yields: bool = False
+    is_asked_for: bool = False
     weighs_own_growth: bool = False
 
     def goes_into(self, eqn: ir.Eqn) -> bool:

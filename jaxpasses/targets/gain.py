@@ -5,7 +5,9 @@ from __future__ import annotations
 import dataclasses
 
 # Two passes that win about as much from the same work are told apart by no estimate. The later one keeps it.
-MARGIN_OVER_A_RIVAL = 1.1
+MARGIN_OVER_A_RIVAL = 1.3
+# Two offers whose own times differ by less than this share are a tie, and the earlier stands.
+SHARE_OF_A_TIE = 0.1
 # Other code for the same operation must be this many times as fast, since both times are estimates.
 MIN_GAIN_OF_AN_ALTERNATIVE = 1.5
 

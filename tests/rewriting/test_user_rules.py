@@ -141,7 +141,7 @@ def test_tune_prints_a_rule_by_its_name():
 @pytest.mark.parametrize(
     "answer, message",
     [
-        (lambda eqn: jnp.cos, "must return a Rewrite, a Refusal or None"),
+        (lambda eqn: jnp.cos, "must return a Rewrite, a list of them, a Refusal or None"),
         (lambda eqn: Rewrite(jnp.sum, eqn.invars[:1] * 0 + [X]), "no value that precedes it"),
         (lambda eqn: Rewrite(jnp.cos, eqn.outvars), "no value that precedes it"),
         (lambda eqn: Rewrite(lambda x: x[:2], eqn.invars), r"gives float32\[2,8\] in the place of float32\[4,8\]"),

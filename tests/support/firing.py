@@ -114,6 +114,13 @@ def smoothed(level, x):
     return jax.vmap(lambda row: jnp.convolve(row, jnp.arange(3.0) / level, "same"))(x)
 
 
+def diffused(level, x):
+    def laplacian(u):
+        return sum(jnp.roll(u, shift, 1) for shift in (-2, -1, 1, 2)) - 4 * u
+
+    return laplacian(laplacian(x) / level)
+
+
 def decoder(level, x):
     tokens = jnp.sin(x.reshape(len(x), 1, -1, 8) * jnp.arange(4.0)[:, None, None] * level).swapaxes(0, 1)
     zeros = jnp.zeros_like(tokens[0])[:, None].repeat(decoders.LENGTH, 1)
@@ -144,5 +151,6 @@ PROGRAMS = {
     "NarrowSelects": (passes.NarrowSelects(min_gain=0), selected_write),
     "TransposeKVCache": (passes.TransposeKVCache(order="bhsd"), decoder),
     "Respell": (passes.Respell(prefer="shifted_products"), smoothed),
+    "StoreStencils": (passes.StoreStencils(min_gain=0), diffused),
     "OutlineSubgraphs": (passes.OutlineSubgraphs(lambda eqn: eqn.primitive.name != "tanh"), on_a_scalar),
 }

@@ -3,6 +3,7 @@
 import math
 import re
 
+import firing
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -68,6 +69,7 @@ LEFT_TO_XLA = {
     "FoldTransposes": programs.tied_head(1, 4096),
     "TransposeKVCache": programs.decoder(8, 1024),
     "WriteInPlace": eviction(),
+    "StoreStencils": (lambda x: firing.diffused(4, x), programs.floats(4096, 4096)),
 }
 
 

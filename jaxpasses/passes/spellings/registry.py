@@ -4,9 +4,11 @@ from jaxpasses.passes.spellings.convolutions.features_last import features_last
 from jaxpasses.passes.spellings.convolutions.groups_in_turn import groups_in_turn
 from jaxpasses.passes.spellings.convolutions.phases import phases
 from jaxpasses.passes.spellings.convolutions.planes import planes
+from jaxpasses.passes.spellings.convolutions.product_of_tiles import product_of_tiles
 from jaxpasses.passes.spellings.convolutions.products_by_position import products_by_position
 from jaxpasses.passes.spellings.convolutions.products_by_tap import products_by_tap
 from jaxpasses.passes.spellings.convolutions.shifted_products import shifted_products
+from jaxpasses.passes.spellings.convolutions.subpixels import subpixels
 from jaxpasses.passes.spellings.convolutions.sums_by_position import sums_by_position
 from jaxpasses.passes.spellings.pooling.gradient_to_winners import gradient_to_winners
 from jaxpasses.passes.spellings.pooling.pool_of_slices import pool_of_slices
@@ -17,7 +19,9 @@ SPELLINGS = (
     shifted_products,
     sums_by_position,
     products_by_position,
+    product_of_tiles,
     products_by_tap,
+    subpixels,
     phases,
     planes,
     groups_in_turn,

@@ -102,7 +102,7 @@ class SkipZeros(Pass):
             if self.min_gain:
                 options = [one for one in options if not one.costs.moves_too_much(one.whole, grid.size)]
             if options:
-                family.append(max(options, key=lambda one: one.saving))
+                family.append(max(options, key=lambda one: one.saving if self.min_gain else one.whole))
                 fixed.update(family[-1].plan.cuts)
         return family
 

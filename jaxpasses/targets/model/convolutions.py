@@ -33,6 +33,11 @@ def has_library_kernel(conv: ir.Convolution) -> bool:
     return len(conv.axes) <= 3 and ir.has_dtype(conv.eqn.outvars[0], jnp.float32, jnp.float16, jnp.bfloat16)
 
 
+def mixes_groups(conv: ir.Convolution) -> bool:
+    """Whether XLA's own loop sums over all groups, with zeros for the others. A NaN then spreads to all of them."""
+    return conv.groups > 1 and not has_library_kernel(conv)
+
+
 def on_cpu(conv: ir.Convolution, rates: Rates) -> float:
     patches = conv.batch * conv.positions * conv.groups
     products = patches * conv.taps * conv.inputs * conv.outputs

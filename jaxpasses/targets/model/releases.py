@@ -64,6 +64,14 @@ def slows_grouped_convolutions_further() -> bool:
     return _RELEASE >= (0, 12)
 
 
+def repeats_rolls(target: Rates) -> bool:
+    """Whether a roll is fused into each slice that reads it, unless a barrier stands between them.
+
+    Seen on 0.12.2. On 0.10.2 a barrier changes nothing.
+    """
+    return target.platform == "cpu" and _RELEASE >= (0, 12)
+
+
 def slows_top_k(reader: ir.Eqn, axis: int, target: Rates) -> bool:
     """Whether slicing the result of a `top_k` so makes XLA sort all keys.
 

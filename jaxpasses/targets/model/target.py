@@ -52,10 +52,6 @@ class Target(Rates):
         entry = dataclasses.replace(self, respelled=lambda eqn: None, place="entry")
         return entry, dataclasses.replace(entry, place="body")
 
-    @property
-    def in_bodies(self) -> Target:
-        return self.as_written(is_in_body=True) if self.place == "entry" else self
-
     @functools.cached_property
     def in_chunks(self) -> Target:
         """The same, for work that is cut too small to keep many cores busy."""
@@ -132,7 +128,7 @@ class Timing:
             return 0.0
         if (code := target.respelled(eqn)) is not None:
             return target.timing(code).of_body
-        if name not in families.FUSIBLE and (inner := _time_of_bodies(eqn, target.in_bodies)) is not None:
+        if name not in families.FUSIBLE and (inner := _time_of_bodies(eqn, target)) is not None:
             return inner
         if fusion.is_same_memory(eqn) or name == "optimization_barrier":
             return 0.0
@@ -160,6 +156,8 @@ class Timing:
 
 def _time_of_bodies(eqn: ir.Eqn, target: Target) -> float | None:
     name = eqn.primitive.name
+    if target.place == "entry" and name in {*ir.LOOPS, "cond"}:
+        target = target.as_written(is_in_body=True)
     if name in ir.LOOPS:
         bodies = ir.bodies(eqn)
         once = sum(hoisted_time(body.jaxpr, body.fixed, target) for body in bodies)

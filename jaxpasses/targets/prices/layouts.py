@@ -22,6 +22,18 @@ _KERNELS_TO_REORDER = 5
 _SHORTEST_ROW = 64
 _SHORTEST_ROW_OF_BFLOAT16 = 128
 
+# With fewer rolls in a value, storing it costs as much as it saves.
+LEAST_JOINS_TO_STORE = 3
+# In cheap elementwise operations: to compute one element of a roll once more.
+_TO_JOIN_AGAIN = 2
+
+
+def storing_a_stencil(value: ir.Var, joins: int, slices: int, target: Target) -> Gain:
+    if not releases.repeats_rolls(target):
+        return Gain.none("here XLA stores rolled values by itself")
+    saving = _TO_JOIN_AGAIN * target.element * joins * slices * ir.size(value)
+    return Gain(saving, target.kernel + target.storing([value]))
+
 
 def rows_to_fold(target: Target) -> int:
     """XLA folds a transpose into a product itself, except on CPU where the other operand has one row."""

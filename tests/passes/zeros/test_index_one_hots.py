@@ -108,5 +108,5 @@ def test_masks_that_are_not_one_hot(mask):
 
 def test_refusals():
     assert "several devices" in refusal(EAGER, lookup, TABLE, IDS, device_count=2)
-    assert "too cheap" in refusal(IndexOneHots(), lookup, TABLE, IDS, platform="tpu")
+    assert "slow to index" in refusal(IndexOneHots(), lookup, TABLE, IDS, platform="tpu")
     assert not refusal(IndexOneHots(), lookup, TABLE[:4], IDS)

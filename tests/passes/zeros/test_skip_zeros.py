@@ -6,7 +6,7 @@ import pytest
 from helpers import assert_agree, assert_close, call, count, find, names, normal, refusal, rewritten
 from jax import lax
 
-from jaxpasses import explain, ir
+from jaxpasses import explain, ir, optimize
 from jaxpasses.passes import SkipZeros
 
 EAGER = SkipZeros(chunk=2, min_gain=0)
@@ -184,8 +184,23 @@ def test_refusals():
     assert "pure_callback at" in refusal(EAGER, with_callback, X, W, MASKS[0])
 
 
-def test_a_forward_select_is_left_to_compaction():
-    assert not refusal(EAGER, lambda x, m: jnp.where(m[:, None], jnp.tanh(x @ W), x), X, MASKS[0])
+def fired(fun, *args, chosen=None):
+    return {remark.pass_name for remark in explain(optimize(fun, passes=chosen))(*args).remarks if remark.applied}
+
+
+def selected(x, w, mask, rows):
+    return jnp.where(mask[:, None], jnp.tanh(jnp.tanh(x @ w) @ w), x)
+
+
+def gathered(x, w, mask, rows):
+    return jnp.tanh(jnp.tanh(x @ w) @ w)[rows]
+
+
+@pytest.mark.parametrize("fun, rival", [(selected, "CompactLanes"), (gathered, "ComputeParts")])
+def test_work_is_left_to_a_pass_that_wins_as_much_if_that_pass_runs(fun, rival):
+    args = floats(1024, 512), floats(512, 512), floats(1024, dtype=bool), floats(8, dtype=np.int32)
+    assert fired(fun, *args) == {rival}
+    assert fired(fun, *args, chosen=[SkipZeros()]) == {"SkipZeros"}
 
 
 def test_masks_that_hide_single_elements_are_left_alone():

@@ -23,6 +23,6 @@ def _in_a_loop(x: Any, w: Any) -> Any:
 @spelling("conv_general_dilated", shields=True, examples=[Example(_in_a_loop, [(2, 32, 128), (32, 32, 3)])])
 def features_last(eqn: ir.Eqn, graph: Graph) -> Rewrite | None:
     conv = ir.Convolution.of(eqn)
-    if conv.has_features_last or (graph.outer is None and not graph.scope.in_callers_loop):
+    if conv.has_features_last or not graph.is_in_loop_or_branch:
         return None
     return Rewrite(functools.partial(with_features_last, conv), eqn.invars, "this convolution has its features last")

@@ -16,7 +16,7 @@ from jax import lax
 from jaxpasses import ir
 from jaxpasses.analysis.marks import FALLBACK, OWN_TEST
 from jaxpasses.rewriting.answers import Rewrite
-from jaxpasses.targets.model.convolutions import has_library_kernel
+from jaxpasses.targets.model.convolutions import has_library_kernel, mixes_groups
 
 SPACE = "xyz"
 
@@ -93,15 +93,16 @@ def rewrite(conv: ir.Convolution, build: Callable[[Any, Any], Any], remark: str)
         return build(jnp.asarray(image, wide), jnp.asarray(kernel, wide)).astype(dtype)
 
     def guarded(image: Any, kernel: Any) -> Any:
+        tested = [image, kernel] if mixes_groups(conv) else [kernel]
         with OWN_TEST.scope():
-            is_finite = jnp.isfinite(jnp.sum(kernel, dtype=wide))
-        return lax.cond(
-            is_finite, spelled, FALLBACK.scope()(functools.partial(with_features_last, conv)), image, kernel
-        )
+            is_finite = jnp.isfinite(sum(jnp.sum(operand, dtype=wide) for operand in tested))
+        original = FALLBACK.scope()(functools.partial(with_features_last, conv))
+        return lax.cond(is_finite, spelled, original, image, kernel)
 
-    # Whether XLA multiplies a hole or the padding shows only beside a weight that is not finite.
+    # Which zeros XLA multiplies shows beside a number that is not finite, so such data runs the original.
     skips_padding = not has_library_kernel(conv) and any(max(axis.padding) > 0 for axis in conv.axes)
-    return Rewrite(guarded if conv.has_holes or skips_padding else spelled, conv.eqn.invars, remark)
+    needs_guard = conv.has_holes or skips_padding or mixes_groups(conv)
+    return Rewrite(guarded if needs_guard else spelled, conv.eqn.invars, remark)
 
 
 def with_features_last(conv: ir.Convolution, image: Any, kernel: Any) -> Any:

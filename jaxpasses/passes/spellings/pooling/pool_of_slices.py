@@ -1,4 +1,7 @@
-"""Max or min pooling as the extreme of some shifted slices."""
+"""Max or min pooling with overlapping windows, as the extreme of some shifted slices.
+
+Windows that do not overlap go to a library, which is fast, and on JAX 0.10.2 drops NaNs.
+"""
 
 from __future__ import annotations
 
@@ -19,10 +22,12 @@ from jaxpasses.rewriting.answers import Rewrite
 _COMBINE = {"reduce_window_max": lax.max, "reduce_window_min": lax.min}
 
 
-@spelling(*_COMBINE, examples=[pool((4, 32, 32, 32), 2, 2), pool((4, 32, 32, 32), 3, 1, lax.min)])
+@spelling(*_COMBINE, examples=[pool((4, 32, 32, 32), 3, 2), pool((4, 32, 32, 32), 3, 1, lax.min)])
 def pool_of_slices(eqn: ir.Eqn, graph: Graph) -> Rewrite | None:
     (result,), name = eqn.outvars, eqn.primitive.name
-    if math.prod(eqn.params["window_dimensions"]) > MOST_TAPS or not ir.has_dtype(result, jnp.floating, jnp.integer):
+    sizes, strides = eqn.params["window_dimensions"], eqn.params["window_strides"]
+    overlaps = any(size > stride for size, stride in zip(sizes, strides))
+    if not overlaps or math.prod(sizes) > MOST_TAPS or not ir.has_dtype(result, jnp.floating, jnp.integer):
         return None
 
     def build(x: Any) -> Any:

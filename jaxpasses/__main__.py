@@ -1,4 +1,4 @@
-"""Run a script with jax.jit meaning jaxpasses.optimize, and list the functions that were rewritten."""
+"""Run a script with jax.jit meaning jaxpasses.optimize, and list the functions that gain."""
 
 # Nothing may import JAX before the script does, since JAX reads the script's JAX_* variables as it is imported.
 
@@ -35,8 +35,9 @@ def main() -> None:
 
 
 def _parse_arguments() -> argparse.Namespace:
-    usage = "%(prog)s [--report FILE] [--strict] (SCRIPT | -m MODULE) [ARG ...]"
+    usage = "%(prog)s [--measure] [--report FILE] [--strict] (SCRIPT | -m MODULE) [ARG ...]"
     parser = argparse.ArgumentParser("python -m jaxpasses", usage, __doc__, allow_abbrev=False)
+    parser.add_argument("--measure", action="store_true", help="time the run, and race its functions against jit")
     parser.add_argument("--report", metavar="FILE", type=pathlib.Path, help="also write a report in HTML")
     parser.add_argument("--strict", action="store_true", help="keep a NaN or infinity that is multiplied by zero")
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
@@ -103,18 +104,25 @@ class _AfterImport:
 
 
 def _start(options: argparse.Namespace) -> None:
+    from jaxpasses.measure.calls import Stopwatch
+    from jaxpasses.measure.whole_run import measure_run
     from jaxpasses.pipeline import Pipeline
     from jaxpasses.replace_jit import Replacement
 
-    summary = Replacement(Pipeline.create(None, options.strict, verify=False), keeps_programs=bool(options.report))
+    pipeline, stopwatch = Pipeline.create(None, options.strict, verify=False), Stopwatch() if options.measure else None
+    watch = stopwatch.watch if stopwatch else lambda compiled: compiled
+    summary = Replacement(pipeline, keeps_programs=bool(options.report), watch=watch)
 
     # Registered after JAX's own exit handlers, so it runs before them, and after the script's threads have ended.
     @atexit.register
     def finish() -> None:
         print(summary, file=sys.__stderr__)
+        measured = measure_run(stopwatch, summary) if stopwatch else ""
         if options.report:
             summary.save(options.report)
             print(f"The report is in {options.report}", file=sys.__stderr__)
+        if measured:
+            print(f"\n{measured}", file=sys.__stderr__)
 
 
 def _mention_if_unused() -> None:

@@ -56,6 +56,8 @@ class Context:
     _pipeline: Sequence[object] = dataclasses.field(default=(), repr=False, compare=False)
     # For each missed rewrite, the work that it would have saved.
     _held_up: dict[Remark, list[ir.Eqn]] = dataclasses.field(default_factory=dict, repr=False, compare=False)
+    # For each applied rewrite with a price, the share of the program's time that it saves at best.
+    _savings: dict[Remark, float] = dataclasses.field(default_factory=dict, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.platform, str):
@@ -71,11 +73,15 @@ class Context:
         """Report why a worthwhile rewrite of `eqn` was not made."""
         self._add(eqn, message, applied=False)
 
-    def _add(self, eqn: ir.Eqn, message: str, applied: bool, holds_up: Sequence[ir.Eqn] = ()) -> None:
+    def _add(
+        self, eqn: ir.Eqn, message: str, applied: bool, holds_up: Sequence[ir.Eqn] = (), saving: float | None = None
+    ) -> None:
         place = ir.place(eqn)
         remark = Remark(self.pass_name, applied, message, place.source, place.library)
         if not applied:
             self._held_up.setdefault(remark, []).extend([eqn, *holds_up])
+        elif saving is not None:
+            self._savings[remark] = self._savings.get(remark, 0.0) + saving
         outcome = "applied" if applied else "missed"
         logging.vlog(1, "jaxpasses: %s %s at %s: %s", outcome, remark.pass_name, remark.source, remark.message)
         self.remarks.append(remark)

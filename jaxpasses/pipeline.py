@@ -42,6 +42,7 @@ class Pipeline:
         origin: Where the user's function is defined.
         shardings: The shardings among its jit options.
         name: Its name.
+        is_derived: Whether it rewrites one part of a derivative that was taken outside.
     """
 
     passes: tuple[AnyPass, ...]
@@ -50,6 +51,7 @@ class Pipeline:
     origin: str
     shardings: Any = None
     name: str = "the function"
+    is_derived: bool = False
     _warned: set[str] = dataclasses.field(default_factory=set, repr=False)
 
     def __repr__(self) -> str:
@@ -70,8 +72,8 @@ class Pipeline:
 
     @property
     def keeps_nans(self) -> bool:
-        """JAX's own checks must see what they see under jit."""
-        return self.strict or ir.checks_nans()
+        """JAX's own checks must see what they see under jit. So must whatever tests a gradient, out of our sight."""
+        return self.strict or self.is_derived or ir.checks_nans()
 
     def has_options_of(self, other: Pipeline) -> bool:
         return (self.passes, self.strict, self.verify) == (other.passes, other.strict, other.verify)
@@ -93,11 +95,19 @@ class Pipeline:
         return after
 
     def for_interpreter(self, jaxpr: ir.Jaxpr) -> ir.Jaxpr:
-        """Under an outer derivative a branch may cost time, so only passes that change meaning run."""
+        """A branch may cost time under whatever follows, so only passes that change meaning run."""
         context = Context(strict=self.keeps_nans)
         for one in self.required:
             jaxpr = self._apply(one, jaxpr, context)
         return jaxpr
+
+    def for_derivative(self) -> Pipeline | None:
+        return self if self.is_derived else self._derived
+
+    @functools.cached_property
+    def _derived(self) -> Pipeline | None:
+        later = tuple(filter(_only_speeds_up, self.passes))
+        return dataclasses.replace(self, passes=later, is_derived=True) if later else None
 
     def run(self, original: ir.Jaxpr, context: Context, watch: Watcher = lambda *_: None) -> ir.Jaxpr:
         jaxpr = original = ir.absorb_deferred_calls(original, self.absorbs)

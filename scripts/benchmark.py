@@ -1,7 +1,7 @@
 """Time `jax.jit`, `optimize`, a hand-tuned twin and Enzyme-JAX on each program, and print a Markdown table.
 
     scripts/figures      # installs all that is needed, runs every row and draws docs/benchmark.svg
-    python scripts/benchmark.py [branches | grouping | lanes | decode | neutral | shares | PROGRAM ...]
+    python scripts/benchmark.py [GROUP | shares | PROGRAM ...]
 
 Run it on a quiet machine. It exits with 1 if the result of `optimize` or of a twin is wrong.
 """

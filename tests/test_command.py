@@ -1,5 +1,6 @@
 """`python -m jaxpasses`, beside `python` on the same script."""
 
+import re
 import subprocess
 import sys
 import zipapp
@@ -39,13 +40,13 @@ def python(tmp_path):
 def test_a_script_is_rewritten_and_keeps_its_settings_and_status(python, tmp_path):
     done = python("-m", "jaxpasses", "--report", "out.html", "tool.py", script=GAINS)
     assert (done.returncode, done.stdout) == (3, "float64\n")
-    assert "rewrote 1 of 1" in done.stderr and "step  FunctionalizeConds  tool.py:9" in done.stderr
+    assert "a gain in 1 of 1" in done.stderr and "step  FunctionalizeConds  tool.py:9" in done.stderr
     assert "became a cond" in (tmp_path / "out.html").read_text()
 
 
 def test_a_script_may_import_jaxpasses_first_and_its_error_is_its_own(python):
     done = python("-m", "jaxpasses", "tool.py", "fail", script="from jaxpasses import explain" + GAINS)
-    error, table = done.stderr.split("jaxpasses rewrote 1 of 1")
+    error, table = done.stderr.split("jaxpasses expects a gain in 1 of 1")
     assert done.returncode == 1 and "FunctionalizeConds" in table
     assert error.count('tool.py", line') == 2 and "ValueError" in error
     assert "__main__.py" not in error and "deferring.py" not in error and "runpy" not in error
@@ -132,3 +133,34 @@ print(optimize(lambda x: 2 * x, dynamic="n")(x[0, :3]))
 """
     done = python("tool.py", script=script)
     assert done.stdout == "None True 65536.0\n[2. 2. 2.]\n", done.stderr
+
+
+MEASURED = """
+import functools, jax, jax.numpy as jnp
+
+class Model:
+    @functools.partial(jax.jit, static_argnums=0, donate_argnames="x")
+    def step(self, flag, x):
+        print("traced")
+        return jnp.where(flag, jnp.tanh(x @ x) @ x / 99, x)
+
+@jax.jit
+def noisy(x):
+    jax.debug.print("called")
+    return jnp.sort(x @ x)
+
+model, x = Model(), jnp.ones((256, 256))
+for i in range(5):
+    x = model.step(False, x=x)
+print(noisy(x).sum())
+"""
+
+
+def test_measuring_changes_nothing_that_the_script_does(python, tmp_path):
+    done = python("-m", "jaxpasses", "--measure", "--report", "out.html", "tool.py", script=MEASURED)
+    assert (done.returncode, done.stdout) == (0, python("tool.py", script=MEASURED).stdout), done.stderr
+    assert re.search(r"step at tool.py:17 +5 .* [\d.,]+x +agree", done.stderr), done.stderr
+    assert "noisy was not raced: that would repeat the effect" in done.stderr
+    assert "it took a shorter path in 1 of 1 run" in " ".join(done.stderr.split())
+    assert re.fullmatch(r"The run (gained|lost) .* compiling, .* running, .* in Python\.", done.stderr.splitlines()[-1])
+    assert "measured, by line" in (tmp_path / "out.html").read_text()

@@ -99,7 +99,7 @@ def test_the_summary_lists_what_was_rewritten_and_saves_all(tmp_path):
         jax.jit(odd)(X)
     jax.jit(fresh())(True, X)
     headline, row, *_ = repr(summary).splitlines()
-    assert headline == "jaxpasses rewrote 1 of 2 compiled functions."
+    assert headline == "jaxpasses expects a gain in 1 of 2 compiled functions."
     assert row.split()[:3] == ["step", "FunctionalizeConds", line_of(step, "where").rpartition("/")[2]]
     assert [report.name for report in summary.reports] == ["step", "<b>odd</b>"]
     summary.save(tmp_path / "all.html")
@@ -146,3 +146,38 @@ def test_numpyro_samples_as_under_jit():
         samples = sample()
     assert_close(samples, sample())
     assert summary.reports
+
+
+def test_the_summary_leads_with_the_largest_gain_and_folds_tidying_away():
+    def tidy(flag, x):
+        return jax.lax.cond(flag, lambda: jnp.where(flag, tower(x), x), lambda: tower(-x))
+
+    def slight(flag, x):
+        return tower(tower(jnp.where(flag, tower(x), x)))
+
+    with replace_jit() as summary:
+        for fun in (tidy, slight, fresh()):
+            jax.jit(fun)(True, X)
+    headline, *rows, last = (line for line in repr(summary).splitlines() if not line.startswith(" "))
+    assert "2 of 3" in headline and [row.split()[0] for row in rows] == ["step", "slight"]
+    assert last == "Only tidied, with no gain to expect: tidy."
+
+
+def test_pmap_is_reached():
+    def scaled(flag, x, scale):
+        return jax.lax.psum(step(flag, x) * scale, "devices")
+
+    args, real = (np.array([True, False]), np.stack([X, -X]), 2), jax.pmap
+    with replace_jit() as summary:
+        got = jax.pmap(scaled, "devices", static_broadcasted_argnums=2)(*args)
+    assert jax.pmap is real and "scaled  FunctionalizeConds" in repr(summary)
+    assert_close(got, jax.pmap(scaled, "devices", static_broadcasted_argnums=2)(*args))
+
+
+def test_the_summary_names_a_loop_that_ran_outside_any_jit():
+    def run():
+        return jax.lax.scan(lambda x, _: (tower(x) + 3, None), X, length=2)
+
+    with replace_jit() as summary:
+        run()
+    assert f"outside any jit, at {line_of(run, 'scan').rpartition('/')[2]}" in " ".join(repr(summary).split())

@@ -39,6 +39,7 @@ from jaxpasses.ir.deferred import absorb_deferred_calls, open_deferred_call, rep
 from jaxpasses.ir.equinox import lane_flags, only_skips_work
 from jaxpasses.ir.flatten import flatten, inline_calls, plain_body
 from jaxpasses.ir.indexing import Indexing, slice_sizes, slices_of, update_position
+from jaxpasses.ir.labels import Labelled
 from jaxpasses.ir.loops import LOOPS, Carry, Loop, trip_count
 from jaxpasses.ir.places import Place, place, running_line, seen_from, short_source, shortened, source
 from jaxpasses.ir.private import argument_options, numpy_internals, on_device_of

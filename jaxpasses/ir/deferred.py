@@ -4,12 +4,14 @@ A `cond` made too early can be batched by an outer `vmap`, and is then far slowe
 replaced. So `optimize` stages the user's program unchanged, inside the primitive defined here:
 
 - `vmap` batches the body, `checkify` instruments it, and both wrap it again (`transforms.py`);
-- derivatives, and interpreters that we do not know, get the body's own equations;
+- a derivative wraps its forward and its backward part again (`derivatives.py`);
+- interpreters that we do not know get the body's own equations;
 - lowering, which knows the platform and the devices, rewrites the body.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -31,6 +33,30 @@ class Rewriter(Protocol):
     def for_lowering(self, jaxpr: Jaxpr, platform: str, device_count: int, in_loop: bool) -> Jaxpr: ...
 
     def for_interpreter(self, jaxpr: Jaxpr) -> Jaxpr: ...
+
+    def for_derivative(self) -> Rewriter | None:
+        """What is left to do after `for_interpreter`, if anything is."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Linear:
+    """The rewriter of a call that only maps tangents, given what a forward call has kept for it."""
+
+    rewriter: Rewriter
+
+    def for_lowering(self, jaxpr: Jaxpr, platform: str, device_count: int, in_loop: bool) -> Jaxpr:
+        return self.rewriter.for_lowering(jaxpr, platform, device_count, in_loop)
+
+    def for_interpreter(self, jaxpr: Jaxpr) -> Jaxpr:
+        return self.rewriter.for_interpreter(jaxpr)
+
+    def for_derivative(self) -> Rewriter | None:
+        return self.rewriter.for_derivative()
+
+
+def rewriter_of(call: Eqn) -> Rewriter:
+    rewriter: Rewriter = call.params["rewriter"]
+    return rewriter.rewriter if isinstance(rewriter, Linear) else rewriter
 
 
 def defer(traced: Jaxpr, operands: Sequence[Any], rewriter: Rewriter) -> list[Any]:
@@ -92,7 +118,7 @@ def jit_params(body: Jaxpr) -> dict[str, Any]:
 def open_deferred_call(jaxpr: Jaxpr) -> tuple[Jaxpr, Rewriter | None]:
     """What would be rewritten in a traced function, and by which rewriter if the function has its own."""
     eqns = [eqn for eqn in read.walk(jaxpr) if eqn.primitive is optimized_p]
-    rewriter = eqns[0].params["rewriter"] if eqns and _only_calls(jaxpr, eqns[0]) else None
+    rewriter = rewriter_of(eqns[0]) if eqns and _only_calls(jaxpr, eqns[0]) else None
     jaxpr = inline_calls(jaxpr, lambda eqn: eqn.params["call_jaxpr"] if rewriter and eqn is eqns[0] else None)
     if jaxpr.jaxpr.is_high and all(map(read.is_array, (*jaxpr.constvars, *jaxpr.invars, *jaxpr.outvars))):
         jaxpr = build.trace(core.jaxpr_as_fun(jaxpr), jaxpr.in_avals, lower=True)
@@ -115,7 +141,7 @@ def replace_deferred_calls(jaxpr: Jaxpr, body_of: Callable[[Jaxpr, Any], Jaxpr |
     """Inline, for each nested call, what `body_of` makes of its body and its rewriter. None keeps the call."""
 
     def replacement(eqn: Eqn) -> Jaxpr | None:
-        return body_of(eqn.params["call_jaxpr"], eqn.params["rewriter"]) if eqn.primitive is optimized_p else None
+        return body_of(eqn.params["call_jaxpr"], rewriter_of(eqn)) if eqn.primitive is optimized_p else None
 
     return inline_calls(jaxpr, replacement)
 
@@ -131,8 +157,19 @@ class _DeferredCall(core.Primitive):
     skip_canonicalization = True
 
     def bind_with_trace(self, trace: Any, args: Any, avals: Any, params: Any, /) -> Any:
-        # JAX exports neither class. They only stage or batch; every other trace interprets.
-        if type(trace).__name__ in ("DynamicJaxprTrace", "BatchTrace"):
+        # JAX exports none of these classes. The first two only stage or batch.
+        kind = type(trace).__name__
+        if kind in ("DynamicJaxprTrace", "BatchTrace"):
+            return super().bind_with_trace(trace, args, avals, params)
+        if kind in ("JVPTrace", "LinearizeTrace") and _may_be_derived(**params):
+            return super().bind_with_trace(trace, args, avals, params | {"splits": kind == "LinearizeTrace"})
+        # This one parts known values from others. A call stays whole if it lies on one side, as a linear one does.
+        is_linear = isinstance(params["rewriter"], Linear)
+        if (
+            kind == "JaxprTrace"
+            and (is_linear or all(_is_known(arg, trace) for arg in args))
+            and _is_plain(params["call_jaxpr"])
+        ):
             return super().bind_with_trace(trace, args, avals, params)
         with core.set_current_trace(trace):
             return interpret(*args, **params)
@@ -153,6 +190,18 @@ class _DeferredCall(core.Primitive):
 
 
 optimized_p = _DeferredCall("optimized")
+
+
+def _may_be_derived(call_jaxpr: Jaxpr, rewriter: Rewriter) -> bool:
+    return rewriter.for_derivative() is not None and _is_plain(call_jaxpr)
+
+
+def _is_plain(body: Jaxpr) -> bool:
+    return not body.effects and not body.jaxpr.is_high and all(map(read.is_array, (*body.invars, *body.outvars)))
+
+
+def _is_known(value: Any, trace: Any) -> bool:
+    return bool(trace.to_jaxpr_tracer(value).is_known())
 
 
 def interpret(*args: Any, call_jaxpr: Jaxpr, rewriter: Rewriter) -> list[Any]:

@@ -10,12 +10,14 @@ import traceback
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import jax
 from jax.extend import source_info_util
 
 from jaxpasses.ir import private
 from jaxpasses.ir.read import Eqn
 
 _OUR_ROOT = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_JAX_ROOT = os.path.dirname(jax.__file__) + os.sep
 _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
 _FRAME = re.compile(r"^(.*?:\d+)(?::\d+)? \(.*\)$", re.MULTILINE)
 
@@ -36,7 +38,7 @@ class Place(NamedTuple):
 
     @classmethod
     def of_frames(cls, innermost_first: Iterable[str]) -> Place:
-        frames = [frame for frame in innermost_first if not frame.startswith("<frozen")]
+        frames = [frame for frame in innermost_first if not frame.startswith(("<frozen", _JAX_ROOT))]
         return cls(next((frame for frame in frames if not _INSTALLED.match(frame)), ""), frames[0] if frames else "")
 
     @property

@@ -9,9 +9,9 @@ from typing import Any
 import jax
 from jax.extend import core
 from jax.extend.core import primitives
-from jax.interpreters import ad, batching, mlir, partial_eval
+from jax.interpreters import batching, mlir, partial_eval
 
-from jaxpasses.ir import build, private, read
+from jaxpasses.ir import build, derivatives, private, read  # noqa: F401 (it registers its rules)
 from jaxpasses.ir.deferred import Rewriter, defer_closure, interpret, jit_params, optimized_p, own_ref_effects
 from jaxpasses.ir.read import Eqn, Jaxpr
 
@@ -34,21 +34,6 @@ def _reveal(_: Any, values: Any, dims: Any, *, report: Callable[..., None]) -> t
     """Hand over results with their batch axes as they are. `vmap` would broadcast the unbatched ones."""
     report(values=values, dims=dims)
     return [], []
-
-
-def _transpose(cotangents: Any, *args: Any, call_jaxpr: Jaxpr, rewriter: Rewriter) -> list[Any]:
-    # A zero that was made an array could meet an infinity.
-    nonzero = [i for i, cotangent in enumerate(cotangents) if not isinstance(cotangent, ad.Zero)]
-
-    def linear(*inputs: Any) -> list[Any]:
-        given = iter(inputs)
-        operands = [next(given) if ad.is_undefined_primal(arg) else arg for arg in args]
-        results = interpret(*operands, call_jaxpr=call_jaxpr, rewriter=rewriter)
-        return [results[i] for i in nonzero]
-
-    like = [ad.zeros_like_aval(arg.aval) for arg in args if ad.is_undefined_primal(arg)]
-    results = iter(jax.linear_transpose(linear, *like)([cotangents[i] for i in nonzero]))
-    return [next(results) if ad.is_undefined_primal(arg) else None for arg in args]
 
 
 def _drop_unused(*args: Any) -> tuple[list[bool], Eqn | None]:
@@ -124,7 +109,6 @@ _reveal_p.multiple_results = True
 batching.fancy_primitive_batchers[_reveal_p] = _reveal
 
 batching.fancy_primitive_batchers[optimized_p] = _batch
-ad.primitive_transposes[optimized_p] = _transpose
 partial_eval.dce_rules[optimized_p] = _drop_unused
 _checkpoint_rules = partial_eval.partial_eval_jaxpr_custom_rules
 _checkpoint_rules[optimized_p] = _borrow(_checkpoint_rules[primitives.jit_p])

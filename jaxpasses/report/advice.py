@@ -45,8 +45,8 @@ def _on_placement(found: Findings) -> Iterator[Advice]:
         return
     whole, _, _ = costs.rows(found.before, found.after, found.platform, 0)
     message = (
-        "this line is in an optimized function under a derivative, where nothing is rewritten. Write"
-        " optimize(jax.grad(f)), not jax.grad(optimize(f))"
+        "this line is in an optimized function that a transformation has opened, so nothing there is rewritten. Put"
+        " optimize outside, as in optimize(jax.grad(f))"
     )
     place = ir.place(found._inside_derivative)
     yield Advice(message, whole.before.most / (whole.after.least or whole.before.most), place.source, place.library)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import time
 from typing import Any
 
 import jax
@@ -26,7 +27,14 @@ class Compiler:
             self._placed = call.in_tree.flatten_up_to(call.input_shardings)
             self._results = call.out_tree.flatten_up_to(call.output_shardings)
         self._lowered = functools.cache(self._lower)
-        self.executable = functools.cache(lambda jaxpr: self._lowered(jaxpr).compile())
+        self.executable = functools.cache(self._compile)
+        self.seconds: dict[ir.Jaxpr, float] = {}
+
+    def _compile(self, jaxpr: ir.Jaxpr) -> jax.stages.Compiled:
+        start = time.perf_counter()
+        compiled = self._lowered(jaxpr).compile()
+        self.seconds[jaxpr] = time.perf_counter() - start
+        return compiled
 
     def figures(self, jaxpr: ir.Jaxpr) -> Compiled:
         stablehlo = self._lowered(jaxpr).as_text()

@@ -39,6 +39,28 @@ class Compiled:
 
 
 @dataclasses.dataclass(frozen=True)
+class Spent:
+    """The measured time of one kind of operation on one line, in one call.
+
+    Attributes:
+        limit: About the least time in which the machine could do that much arithmetic and move that much memory.
+    """
+
+    _place: ir.Place
+    operation: str
+    seconds: float
+    limit: float
+
+    @property
+    def source(self) -> str:
+        return self._place.source
+
+    @property
+    def library(self) -> str:
+        return self._place.library
+
+
+@dataclasses.dataclass(frozen=True)
 class Measurement:
     """jit's program and ours, run on the same arguments.
 
@@ -46,6 +68,9 @@ class Measurement:
         jit_seconds, seconds: The time of one call, under jit and under `optimize`.
         jit_bytes, bytes: The memory that XLA sets aside for arguments, results and temporary values.
         difference: How the results differ beyond rounding. Empty if they agree.
+        jit_compile_seconds, compile_seconds: The time from the traced function to its compiled program.
+        jit_profile, profile: Where the time of a call goes, the longest first. Empty if the profiler was in use.
+        paths: For each applied remark whose code decides at run time, which path the data took.
     """
 
     jit_seconds: float
@@ -53,6 +78,11 @@ class Measurement:
     jit_bytes: int
     bytes: int
     difference: str = ""
+    jit_compile_seconds: float = 0.0
+    compile_seconds: float = 0.0
+    jit_profile: Sequence[Spent] = ()
+    profile: Sequence[Spent] = ()
+    paths: Mapping[Remark, str] = dataclasses.field(default_factory=dict)
 
     @property
     def speed_up(self) -> float:
@@ -96,5 +126,6 @@ class Findings:
     _changed_by: Sequence[str] = dataclasses.field(default=(), compare=False)
     # For each missed remark, the work that the rewrite would have saved.
     _held_up: Mapping[Remark, Sequence[ir.Eqn]] = dataclasses.field(default_factory=dict, compare=False)
+    _seconds_of_passes: float = dataclasses.field(default=0.0, compare=False)
     # An equation that a derivative took out of an optimized function.
     _inside_derivative: ir.Eqn | None = dataclasses.field(default=None, compare=False)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from jaxpasses import ir
 from jaxpasses.context import Context, Remark
 from jaxpasses.passes import Simplify
-from jaxpasses.report import costs, text
+from jaxpasses.report import costs, profiled, text
 from jaxpasses.report.advice import Advice
 from jaxpasses.report.diff import Line, diff
 from jaxpasses.report.findings import Compiled, Findings, Measurement
@@ -65,13 +65,14 @@ def save(path: str | os.PathLike[str], name: str, content: Markup) -> None:
 def sections(found: Findings, advice: Sequence[Advice], *, is_file: bool) -> Content:
     room = _IN_FILE if is_file else _IN_NOTEBOOK
     before, after = _compared(found)
+    has_profile = bool(found.measured and found.measured.jit_profile)
     title = "The jaxpr" if before is found.before else "The jaxpr, with both sides simplified"
     return (
         tag("p.headline", tag("b", found.name), " ", text.verdict(found), " ", text.reminder(found)),
         _measured(found.measured) if found.measured else "",
-        _remarks(found.remarks),
+        _remarks(found),
         _advice(advice),
-        _costs(before, after, found),
+        _profile(found, found.measured, advice) if has_profile and found.measured else _costs(before, after, found),
         _changes(title, before, after, room.jaxpr, room.advice),
         _steps(found, room),
         _xla(found, room),
@@ -104,19 +105,20 @@ def _advice(advice: Sequence[Advice]) -> Content:
     return folded(heading("Advice", "changes that are yours to make"), rows, is_open=True) if rows else ""
 
 
-def _remarks(remarks: Sequence[Remark]) -> Iterator[Markup]:
+def _remarks(found: Findings) -> Iterator[Markup]:
     groups = collections.defaultdict(list)
-    for remark in text.applied_first(remarks):
+    for remark in text.applied_first(found.remarks):
         groups[remark.pass_name].append(remark)
     for name, group in groups.items():
-        first, rest = map(_remark, group[:_OPEN_REMARKS]), list(map(_remark, group[_OPEN_REMARKS:]))
+        shown = [_remark(remark, found) for remark in group]
+        first, rest = shown[:_OPEN_REMARKS], shown[_OPEN_REMARKS:]
         more = folded(f"{len(rest):,} more", rest, kind="fold") if rest else ""
         yield folded(heading(name, text.tally(group)), first, more, is_open=True)
 
 
-def _remark(remark: Remark) -> Markup:
+def _remark(remark: Remark, found: Findings) -> Markup:
     word = text.outcome(remark)
-    return tag("div.remark", tag(f"span.badge.{word}", word), tag("div", str(remark.message), _place(remark)))
+    return tag("div.remark", tag(f"span.badge.{word}", word), tag("div", text.message(remark, found), _place(remark)))
 
 
 def _place(one: Remark | Advice | ir.Place) -> Markup:
@@ -129,6 +131,28 @@ def _place(one: Remark | Advice | ir.Place) -> Markup:
 
 def heading(title: str, note: str) -> Content:
     return tag("b", title), " ", tag("span.dim", note)
+
+
+def _profile(found: Findings, measured: Measurement, advice: Sequence[Advice]) -> Content:
+    scale = max(measured.jit_seconds, measured.seconds)
+    sides = ["jit", "optimize"] if found.after is not found.before and measured.profile else ["jit"]
+
+    def row(words: Content, *seconds: float) -> Markup:
+        bars = (_bar(side, costs.TimeRange(own, own), scale) for side, own in zip(sides, seconds))
+        return tag("div.cost", tag("div", words), tag("div", bars))
+
+    lines = [row(tag("b", "Whole program"), measured.jit_seconds, measured.seconds)]
+    for line, group in profiled.by_line(measured, _COST_ROWS).items():
+        notes = (tag("div.obstacle", note) for note in text.about_line(line, group, found, advice))
+        where = _place(line) if line != ir.Place() else ""
+        lines.append(row((tag("div", ", ".join(group.operations)), where, notes), group.jit_seconds, group.seconds))
+    groups = profiled.by_operation(measured, _COST_ROWS)
+    operations = [row(name, group.jit_seconds, group.seconds) for name, group in groups.items()]
+    key = tag("p.dim", "A kernel that XLA has fused from several lines is shared among them by estimate.")
+    return (
+        folded(heading("Where the time goes", "measured, by line"), lines, key, is_open=True),
+        folded(heading("Where the time goes", "measured, by operation"), operations, is_open=True),
+    )
 
 
 def _costs(before: ir.Jaxpr, after: ir.Jaxpr, found: Findings) -> Markup:

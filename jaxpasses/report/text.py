@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from jaxpasses import ir
 from jaxpasses.context import Remark
-from jaxpasses.report import costs
+from jaxpasses.report import costs, profiled
 from jaxpasses.report.advice import Advice
 from jaxpasses.report.findings import Findings, Measurement
 from jaxpasses.targets import format_seconds
@@ -16,7 +16,7 @@ from jaxpasses.targets import format_seconds
 XLA_CAVEAT = "XLA counts a loop's body once and a cond's costliest branch, so skipped work does not lower its figures."
 UNMEASURED = "Nothing was timed. explain(f, measure=True) gives the real speed-up on these arguments."
 
-_SLOWEST_LINES = 5
+_SLOWEST_LINES, _MEASURED_LINES = 5, 8
 _LEAST_SHARE = 0.03
 _FIGURES = [
     ("FLOPs", "flops", ""),
@@ -27,18 +27,20 @@ _FIGURES = [
 
 
 def render(found: Findings, advice: Sequence[Advice], width: int) -> str:
-    rows = [(outcome(one), one.pass_name, place(one), str(one.message)) for one in applied_first(found.remarks)]
+    rows = [(outcome(one), one.pass_name, place(one), message(one, found)) for one in applied_first(found.remarks)]
     lines = with_messages(rows, width)
     if found.after is found.before or not found.remarks:
         lines += textwrap.wrap(verdict(found), width)
     lines += textwrap.wrap(reminder(found), width)
-    if found.after is found.before:
+    has_profile = bool(found.measured and found.measured.jit_profile)
+    if found.after is found.before and not has_profile:
         lines += _slowest_lines(found, width)
     elif not found.measured:
         lines += textwrap.wrap(UNMEASURED, width)
     for one in advice:
         lines += ["", *textwrap.wrap(f"advice   {place(one)}", width), *_indented(advised(one), width)]
     if found.measured:
+        lines += _profile(found, found.measured, advice, width) if has_profile else []
         lines += ["", *table([("", "jit", "optimize"), *measured_figures(found.measured)])]
         lines += textwrap.wrap(measured_verdict(found.measured), width)
     if found.steps:
@@ -47,6 +49,51 @@ def render(found: Findings, advice: Sequence[Advice], width: int) -> str:
     if figures := xla_figures(found):
         lines += ["", *table([("", "jit", "optimize"), *figures]), *textwrap.wrap(XLA_CAVEAT, width)]
     return "\n".join(lines)
+
+
+def message(remark: Remark, found: Findings) -> str:
+    path = found.measured.paths.get(remark) if found.measured else None
+    return f"{remark.message}. Measured: {path}." if path else str(remark.message)
+
+
+def about_line(line: ir.Place, group: profiled.Group, found: Findings, advice: Sequence[Advice]) -> list[str]:
+    """Whether a measured line is slow, and what is known of the reason."""
+    notes = (
+        [f"takes about {format_ratio(group.slowness)} as long as the machine needs for so much work"]
+        if group.slowness
+        else []
+    )
+    notes += [obstacle(remark) for remark in costs.obstacles(found)(line)]
+    return notes + [f"advice: {one.message}" for one in advice if one.source == line.source]
+
+
+def line_name(line: ir.Place) -> str:
+    return place(line) if line != ir.Place() else "no line"
+
+
+def _profile(found: Findings, measured: Measurement, advice: Sequence[Advice], width: int) -> list[str]:
+    sides = [("jit", measured.jit_seconds)]
+    if found.after is not found.before and measured.profile:
+        sides.append(("optimize", measured.seconds))
+
+    def times(group: profiled.Group) -> str:
+        pairs = zip((group.jit_seconds, group.seconds), (whole for _, whole in sides))
+        return "  ".join(f"{format_seconds(own) if own else '-':>9} {own / whole:4.0%}" for own, whole in pairs)
+
+    heading = "  ".join(f"{name:>14}" for name, _ in sides)
+    lines = ["", *textwrap.wrap("Where the time goes, as JAX's profiler measured it:", width), f"{heading}  line"]
+    for line, group in profiled.by_line(measured, _MEASURED_LINES).items():
+        words = f"{line_name(line)}  {', '.join(group.operations)}  {code_at(line.source)}"
+        lines.append(_cut(f"{times(group)}  {words}".rstrip(), width))
+        lines += [part for note in about_line(line, group, found, advice) for part in _indented(note, width, 6)]
+    lines += ["", f"{heading}  operation"]
+    return lines + [
+        f"{times(group)}  {name}" for name, group in profiled.by_operation(measured, _SLOWEST_LINES).items()
+    ]
+
+
+def _cut(line: str, width: int) -> str:
+    return line if len(line) <= width else f"{line[: width - 3]}..."
 
 
 def verdict(found: Findings) -> str:
@@ -65,6 +112,7 @@ def measured_verdict(measured: Measurement) -> str:
 def measured_figures(measured: Measurement) -> list[tuple[str, str, str]]:
     return [
         ("time", format_seconds(measured.jit_seconds), format_seconds(measured.seconds)),
+        ("compiling", format_seconds(measured.jit_compile_seconds), format_seconds(measured.compile_seconds)),
         ("memory", _scaled(measured.jit_bytes, "B"), _scaled(measured.bytes, "B")),
     ]
 
@@ -150,7 +198,7 @@ def _slowest_lines(found: Findings, width: int) -> list[str]:
     for row in rows:
         if (share := row.before.most / whole.before.most) >= _LEAST_SHARE:
             line = f"{share:4.0%}  {place(row.place)}  {code_at(row.place.source)}".rstrip()
-            lines.append(line if len(line) <= width else f"{line[: width - 3]}...")
+            lines.append(_cut(line, width))
             lines += [part for remark in obstacles(row.place) for part in _indented(obstacle(remark), width, 6)]
     heading = f"Where the time goes, of an estimated {format_seconds(whole.before.most)}:"
     return ["", *textwrap.wrap(heading, width), *lines] if lines else []

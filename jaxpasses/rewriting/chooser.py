@@ -40,7 +40,16 @@ class Chooser:
         self.misses: list[Note] = []
 
     def choose(self) -> list[Offer]:
-        return [bid.offer for bid in self._run()]
+        """Each offer comes back with all its remarks among its notes."""
+        return [dataclasses.replace(bid.offer, notes=self._notes(bid)) for bid in self._run()]
+
+    def _notes(self, bid: _Bid) -> list[Note]:
+        offer = bid.offer
+        notes = [Note(place_of(offer), offer.remark), *offer.notes] if offer.remark else list(offer.notes)
+        if bid.gain is None:
+            return notes
+        saving = self._site.share_of_program(bid.gain.saving - bid.gain.cost) / max(len(notes), 1)
+        return [note._replace(saving=saving) for note in notes]
 
     def _run(self) -> list[_Bid]:
         site = self._site

@@ -10,7 +10,7 @@ from jaxpasses.analysis import memo
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.context import Context
 from jaxpasses.rewriting import replacing
-from jaxpasses.rewriting.chooser import Chooser, place_of
+from jaxpasses.rewriting.chooser import Chooser
 from jaxpasses.rewriting.offers import Note
 from jaxpasses.rewriting.rules import Rule, Site
 from jaxpasses.targets import Target
@@ -100,10 +100,7 @@ class Driver:
             chooser = Chooser(site, self._rivals_of(rule, graph))
             jaxpr, applied = replacing.replace(graph, chooser.choose())
             self.notes += chooser.misses
-            for offer in applied:
-                if offer.remark:
-                    self.notes.append(Note(place_of(offer), offer.remark))
-                self.notes += offer.notes
+            self.notes += [note for offer in applied for note in offer.notes]
             if not applied or not rule.repeats:
                 return graph.replaced_by(jaxpr)
             graph = graph.replaced_by(ir.drop_dead_code(jaxpr))

@@ -29,6 +29,8 @@ class Note(NamedTuple):
     message: str
     applied: bool = True
     holds_up: Sequence[ir.Eqn] = ()
+    # The share of the program's time that its rewrite saves at best, if that has a price.
+    saving: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)

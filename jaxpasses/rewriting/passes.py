@@ -54,7 +54,7 @@ class Pass:
         """Rewrite a program that has no plain calls and no dead code."""
         rewritten, notes = self._rewrite(jaxpr, context)
         for note in notes:
-            context._add(note.at, note.message, note.applied, note.holds_up)
+            context._add(note.at, note.message, note.applied, note.holds_up, note.saving)
         return rewritten
 
     @property
@@ -78,8 +78,8 @@ class Pass:
         return driver.run(rules, name), driver.notes
 
     def _contending(self, target: Target) -> list[Rule]:
-        fields = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
-        is_asked_for = any(getattr(self, field.name) != field.default for field in fields)
+        defaults = {field.name: field.default for field in getattr(self, "__dataclass_fields__", {}).values()}
+        is_asked_for = any(getattr(self, name) != default for name, default in defaults.items())
         return [dataclasses.replace(rule, is_asked_for=is_asked_for) for rule in self._rules(target)]
 
     def _repriced(self, target: Target) -> Target:

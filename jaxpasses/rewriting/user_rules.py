@@ -32,7 +32,7 @@ def rule(*primitives: Any, speed_only: bool = False) -> Callable[[Proposer], Use
     Args:
         *primitives: Names such as "pow", or primitives such as `jax.lax.pow_p`.
         speed_only: Whether the rule keeps every result. Such a rule is treated like the default passes: it is
-            repeated with them, skipped under an outer derivative, and left out with a warning if it fails.
+            repeated with them, run after an outer derivative, and left out with a warning if it fails.
     """
     listed = [one for group in primitives for one in (group if isinstance(group, list | tuple | set) else [group])]
     names = [getattr(one, "name", one) for one in listed]

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from workloads import vision
+
 KEY = jax.random.PRNGKey(0)
 
 
@@ -449,6 +451,27 @@ def warm_call():
     return Workload(lambda x: x + 1, (jnp.zeros(4),), drive=drive)
 
 
+def mobilenet_step():
+    return Workload(*vision.training_step(vision.mobilenet))
+
+
+def unet_step():
+    return Workload(*vision.training_step(vision.unet))
+
+
+def reaction_diffusion():
+    """Fifty steps of Heun's method on a periodic grid."""
+
+    def rate(u):
+        return sum(jnp.roll(u, shift, axis) for shift in (1, -1) for axis in (0, 1)) - 3 * u - u**3
+
+    def step(_, u):
+        slope = rate(u)
+        return u + 0.05 * (slope + rate(u + 0.1 * slope))
+
+    return Workload(lambda u: lax.fori_loop(0, 50, step, u), (random(256, 256) / 9,))
+
+
 GROUPS = {
     "branches": [nested_choices, gated_gradient, optax_multisteps, craftax_one_world],
     "grouping": [chained_conds, unused_by_two_conds, cond_in_a_loop],
@@ -458,5 +481,6 @@ GROUPS = {
     "zeros": [masked_training, expert_training, one_hot_lookup],
     "attention": [banded_gradient, padded_sentences, sampling_without_cache],
     "decode": [flax_decode, flax_decode_bfloat16, one_step_per_call, restacked_caches, scanned_layers, distilgpt2],
+    "kernels": [mobilenet_step, unet_step, reaction_diffusion],
     "neutral": [optax_adam, cartpole, warm_call],
 }

@@ -5,14 +5,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import W, X, assert_close, has_branch, mesh, names, rewritten, tower
+from helpers import W, X, assert_close, has_branch, mesh, names, normal, rewritten, tower
 from jax import lax
 from jax.experimental import checkify, io_callback, jet
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+from spelled import assert_alike
 
 import jaxpasses
 from jaxpasses import passes
+from jaxpasses.passes.spellings.convolutions import layers
 from jaxpasses.testing import assert_equivalent
 
 optimize = jaxpasses.optimize(verify=True)
@@ -77,11 +79,60 @@ def test_optimize_of_grad_gains():
         assert_close(gradient(flag, X / 99), jax.value_and_grad(fun, 1)(flag, X / 99))
 
 
-def test_grad_of_optimize_is_jits_program():
-    def traced(fun):
-        return [eqn.primitive.name for eqn in jaxpasses.ir.walk(jax.make_jaxpr(jax.grad(loss(fun), 1))(True, X))]
+@pytest.mark.parametrize("name", ["grad", "jvp", "second_order", "vmap_grad", "grad_shard_map"])
+def test_the_passes_run_under_an_outer_derivative(name):
+    layer = layers.layer((8, 32, 32, 64), (3, 3, 1, 64))
+    kernel = normal(0, *layer.shapes[1])
 
-    assert traced(optimize(pick)) == traced(jax.jit(pick))
+    def depthwise(flag, x):
+        return jnp.tanh(layer.fun(x.reshape(-1, *layer.shapes[0][1:]), kernel)).reshape(x.shape)
+
+    ours, plain = (jax.jit(TRANSFORMS[name](wrap(depthwise))) for wrap in (optimize, jax.jit))
+    args = np.True_, normal(1, *layer.shapes[0]) / 9
+    assert "feature_group_count = 64" in plain.lower(*args).as_text()
+    assert "feature_group_count = 64" not in ours.lower(*args).as_text()
+    assert_alike(ours(*args), plain(*args))
+
+
+@pytest.mark.parametrize(
+    "around",
+    [
+        lambda f: f,
+        jax.checkpoint,
+        lambda f: jax.checkpoint(f, policy=jax.checkpoint_policies.dots_saveable),
+        lambda f: lambda x, w: lax.scan(lambda x, _: (f(x, w), None), x, length=5)[0],
+    ],
+)
+def test_a_derivative_keeps_what_it_keeps_under_jit(around):
+    def layer(x, w):
+        return jnp.tanh(x @ (2 * w)) @ w
+
+    def kept(wrap):
+        backward = jax.eval_shape(lambda x, w: jax.vjp(around(wrap(layer)), x, w)[1], X, W)
+        return sum(leaf.size for leaf in jax.tree.leaves(backward))
+
+    assert kept(optimize) == kept(jax.jit)
+
+
+def test_a_tangent_that_is_zero_meets_no_infinity():
+    def fun(wrap):
+        inner = wrap(lambda x, y: (2 * x, jnp.floor(y), jnp.argmax(x)))
+        return lambda x, y: jnp.sqrt(inner(x, jnp.sqrt(y))[1]).sum() + inner(x, y)[0].sum()
+
+    zeros = jnp.zeros(3)
+    for derive in (jax.grad, jax.jacfwd):
+        got, want = (derive(fun(wrap), (0, 1))(zeros, zeros) for wrap in (optimize, jax.jit))
+        assert np.isfinite(want).all()
+        assert_close(got, want)
+
+
+def test_a_nan_in_a_gradient_is_seen_outside():
+    def masked(w, flags, x):
+        return (jnp.tanh(jnp.tanh(x @ w) @ w).sum(1) * flags).sum()
+
+    fast = jaxpasses.optimize(masked, passes=[passes.SkipZeros(chunk=2, min_gain=0)])
+    args = W, np.arange(len(X)) < 3, jnp.asarray(X).at[-1, 0].set(jnp.nan)
+    assert_close(jax.jit(jax.grad(fast))(*args), jax.jit(jax.grad(masked))(*args))
 
 
 def test_an_outer_vmap_never_copies_the_weight_per_lane():

@@ -118,7 +118,10 @@ def test_nothing_large_is_copied_without_the_pass(name):
 def test_a_spelling_is_left_to_the_gpus_own_kernels_but_compiles_if_it_is_asked_for(name):
     spelling, example = spelled.EXAMPLES[name]
     args = [programs.floats(*shape) for shape in example.shapes]
-    assert not any(remark.pass_name == "Respell" for remark in explain(example.fun, platform="gpu")(*args).remarks)
+    assert not any(
+        remark.applied and remark.pass_name == "Respell"
+        for remark in explain(example.fun, platform="gpu")(*args).remarks
+    )
     assert h100.compile_program(optimize(example.fun, passes=spelled.forced(spelling)), *args).hlo
 
 

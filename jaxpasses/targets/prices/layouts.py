@@ -25,7 +25,7 @@ _SHORTEST_ROW_OF_BFLOAT16 = 128
 # With fewer rolls in a value, storing it costs as much as it saves.
 LEAST_JOINS_TO_STORE = 3
 # In cheap elementwise operations: to compute one element of a roll once more.
-_TO_JOIN_AGAIN = 2
+_TO_JOIN_AGAIN = 3
 
 
 def storing_a_stencil(value: ir.Var, joins: int, slices: int, target: Target) -> Gain:

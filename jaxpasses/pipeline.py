@@ -16,7 +16,7 @@ from absl import logging
 from jaxpasses import ir, passes
 from jaxpasses.analysis import memo
 from jaxpasses.context import Context
-from jaxpasses.passes.spellings.respell import shields
+from jaxpasses.passes.spellings.respell import SHIELDS
 from jaxpasses.passes.workarounds.repairs import Repairs
 from jaxpasses.passes.workarounds.sums import RepairSums
 from jaxpasses.rewriting import Pass
@@ -121,7 +121,7 @@ class Pipeline:
             if not gained and not self._needs_repair(jaxpr, context):
                 return original
             silent = dataclasses.replace(context, remarks=[])
-            jaxpr = self._attempt(shields(context.platform), jaxpr, silent, is_optional=True) or jaxpr
+            jaxpr = self._attempt(SHIELDS, jaxpr, silent, is_optional=True) or jaxpr
             # XLA might miscompile new code that could not be repaired.
             repaired = self._attempt(Repairs(), jaxpr, context, is_optional=True)
             if repaired is not None:

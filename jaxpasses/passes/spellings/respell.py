@@ -107,12 +107,6 @@ def _with_spellings(respell: Respell, target: Target) -> Target:
     return repriced
 
 
-def shields(platform: str) -> Respell:
-    """The pass that keeps new code from the slow kernels which a rewrite can expose."""
-    needed = [one.name for one in SPELLINGS if one.shields and platform == "cpu"]
-    return Respell(prefer=needed, avoid=[one.name for one in SPELLINGS if one.name not in needed])
-
-
 def _names(option: str, value: object) -> tuple[str, ...]:
     known = [one.name for one in SPELLINGS]
     listed = list(value) if isinstance(value, list | tuple | set | frozenset) else [value]
@@ -120,3 +114,7 @@ def _names(option: str, value: object) -> tuple[str, ...]:
     if unknown := [name for name in names if name not in known]:
         raise ValueError(f"Respell: {option} names no spelling in {unknown[0]!r}. There are {', '.join(known)}")
     return tuple(name for name in known if name in names)
+
+
+# Keeps new code from the slow kernels that a rewrite can expose.
+SHIELDS = Respell(min_gain=1, avoid=[one.name for one in SPELLINGS if not one.shields])

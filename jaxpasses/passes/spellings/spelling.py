@@ -6,9 +6,13 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
+
 from jaxpasses import ir
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.rewriting.answers import Rewrite
+
+USUAL_FLOATS = jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64
 
 Matcher = Callable[[ir.Eqn, Graph], Rewrite | None]
 
@@ -27,7 +31,7 @@ class Spelling:
     Attributes:
         match: Gives the code where it is legal. The equation's arrays are unsharded, not empty, and of static shape.
         examples: They drive its tests, the fuzzers and its race against the model.
-        shields: Whether another rewrite can expose the slow kernel that it avoids. All new code then gets it.
+        shields: Whether another rewrite can expose the slow kernel that it avoids. It is then tried on all new code.
     """
 
     name: str

@@ -26,6 +26,8 @@ _TO_FIND_IN_A_VOLUME, _TO_COPY_IN_A_VOLUME = 160, 16
 _TO_COPY_WITH_HOLES = 90
 # For each multiplication: in XLA's own loop, and in its gradient of grouped kernels for each group.
 _IN_A_LOOP, _IN_A_GROUPED_GRADIENT = 8, 25
+# That loop skips holes. It is vectorized if a result has at most so many terms.
+_UNROLLED, _MOST_UNROLLED = 3, 32
 
 
 def has_library_kernel(conv: ir.Convolution) -> bool:
@@ -44,7 +46,8 @@ def on_cpu(conv: ir.Convolution, rates: Rates) -> float:
     # XLA puts the features last only outside all loops and branches.
     if not has_library_kernel(conv) or (rates.place == "body" and not conv.has_features_last):
         groups = 1 if has_library_kernel(conv) else conv.groups
-        return rates.element * _IN_A_LOOP * products * groups
+        weight = _IN_A_LOOP if conv.taps * conv.inputs > _MOST_UNROLLED else _UNROLLED
+        return rates.element * weight * products * groups / math.prod(axis.spacing for axis in conv.axes)
     if conv.groups_its_batch and conv.outputs > 1:
         return rates.element * _IN_A_GROUPED_GRADIENT * products * conv.groups
 

@@ -54,8 +54,11 @@ _WIDE_WEIGHTS = {"acos": 80, "asin": 80, "erf": 20}
 _LONG_AXIS = 16
 # For each element: to round a running sum of narrow floats at each step, and to solve a tridiagonal system.
 _TO_ROUND_EACH_STEP, _TO_ELIMINATE = 200, 120
-# For each place in a window: to combine it, and to follow which place wins. For each element, to store one index.
-_TO_POOL, _TO_FIND_A_WINNER, _TO_INDEX_AN_AXIS = 6, 30, 20
+# For each place in a window: to combine it, and to follow which place wins.
+_TO_POOL, _TO_FIND_A_WINNER = 6, 16
+_BYTES_TO_INDEX_AN_AXIS = 7
+# On a CPU, an operation with a stretched operand takes at least so long. Along a short last axis it is not vectorized.
+_STRETCHED, _STRETCHED_AND_SHORT = 2, 40 if releases.repeats_what_is_stretched() else 14
 # A CPU calls `fmod` for each float.
 _FLOAT_REMAINDER = 100
 # To convert a narrow float on its way from memory or to it.
@@ -138,6 +141,9 @@ def _elementwise(eqn: ir.Eqn, target: Rates) -> float:
         weight = _WIDE_WEIGHTS[name]
     elif name == "polynomial":
         weight *= len(eqn.invars)
+    if target.platform == "cpu" and any(1 < ir.size(atom) < ir.size(result) for atom in eqn.invars):
+        last = [size for size in ir.shape(result) if size != 1][-1]
+        weight = max(weight, _STRETCHED_AND_SHORT if ir.count([last]) <= _VECTOR else _STRETCHED)
     work = target.element * weight * _width(result) * max(ir.size(result), _VECTOR)
     return work + (_KERNELS_TO_CONVERGE * target.kernel if name in _ITERATIVE else 0.0)
 
@@ -156,8 +162,8 @@ def _pooling(eqn: ir.Eqn, target: Rates) -> float:
     if name == "select_and_scatter_add":
         # XLA stores each element's index along each axis, reduces those with it, and scatters.
         cotangent, operand = eqn.invars
-        indices = _TO_INDEX_AN_AXIS * len(ir.shape(operand)) * ir.size(operand)
-        return target.element * (indices + _TO_FIND_A_WINNER * window * ir.size(cotangent))
+        indices = target.allocating(_BYTES_TO_INDEX_AN_AXIS * len(ir.shape(operand)) * ir.size(operand))
+        return indices + target.element * _TO_FIND_A_WINNER * window * ir.size(cotangent)
     is_slow = name == "select_and_gather_add" or is_widened(eqn.invars[0], target)
     return target.element * (_TO_FIND_A_WINNER if is_slow else _TO_POOL) * window * ir.size(eqn.outvars[0])
 

@@ -54,6 +54,14 @@ def _is_square(eqn: ir.Eqn) -> bool:
     return name == "square" or (name == "integer_pow" and eqn.params["y"] == 2)
 
 
+def repeats_what_is_stretched() -> bool:
+    """Whether even a barrier lets a value be computed again for each place that it is broadcast to.
+
+    Seen on 0.10.2, and not on 0.12.2.
+    """
+    return _RELEASE < (0, 12)
+
+
 def starts_batched_products_slowly() -> bool:
     """Whether each product of a batch of tiny matrices takes half a microsecond. Seen on 0.10.2, and not on 0.12.2."""
     return _RELEASE < (0, 12)

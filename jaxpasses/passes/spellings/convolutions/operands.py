@@ -15,6 +15,7 @@ from jax import lax
 
 from jaxpasses import ir
 from jaxpasses.analysis.marks import FALLBACK, OWN_TEST
+from jaxpasses.passes.spellings.spelling import USUAL_FLOATS
 from jaxpasses.rewriting.answers import Rewrite
 from jaxpasses.targets.model.convolutions import has_library_kernel, mixes_groups
 
@@ -70,7 +71,7 @@ class Operands(NamedTuple):
 def convolution(eqn: ir.Eqn) -> ir.Convolution | None:
     """The convolution, if other code may stand for it."""
     conv = ir.Convolution.of(eqn)
-    is_usual = all(ir.has_dtype(x, jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64) for x in eqn.invars)
+    is_usual = all(ir.has_dtype(x, *USUAL_FLOATS) for x in eqn.invars)
     return conv if is_usual and 1 <= len(conv.axes) <= len(SPACE) and not ir.has_algorithm(eqn) else None
 
 

@@ -19,7 +19,7 @@ from jaxpasses import ir
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.identities import identity
 from jaxpasses.passes.spellings.pooling.windows import MOST_TAPS, pool, taps
-from jaxpasses.passes.spellings.spelling import Example, spelling
+from jaxpasses.passes.spellings.spelling import USUAL_FLOATS, Example, spelling
 from jaxpasses.rewriting.answers import Rewrite
 
 
@@ -32,7 +32,7 @@ _EXAMPLES = [_gradient(pool((4, 32, 32, 32), 2, 2)), _gradient(pool((4, 31, 32, 
 
 @spelling("select_and_scatter_add", examples=_EXAMPLES)
 def gradient_to_winners(eqn: ir.Eqn, graph: Graph) -> Rewrite | None:
-    if math.prod(eqn.params["window_dimensions"]) > MOST_TAPS or not ir.has_dtype(eqn.outvars[0], jnp.floating):
+    if math.prod(eqn.params["window_dimensions"]) > MOST_TAPS or not ir.has_dtype(eqn.outvars[0], *USUAL_FLOATS):
         return None
     return Rewrite(functools.partial(_result, eqn), eqn.invars, "this pooling's gradient goes to each window's winner")
 
@@ -51,7 +51,9 @@ def _winners(eqn: ir.Eqn, operand: Any, counts: Sequence[int]) -> Any:
 
 def _result(eqn: ir.Eqn, cotangent: Any, operand: Any) -> Any:
     sizes, strides = eqn.params["window_dimensions"], eqn.params["window_strides"]
-    winners = _winners(eqn, jnp.asarray(operand), cotangent.shape)
+    # XLA is slow to select narrow floats.
+    dtype, wide = ir.dtype(eqn.outvars[0]), jnp.promote_types(cotangent.dtype, jnp.float32)
+    winners, cotangent = _winners(eqn, jnp.asarray(operand, wide), cotangent.shape), jnp.asarray(cotangent, wide)
     # An axis is cut into cells of one stride. A window reaches into so many cells, and these are its places there.
     reach = [math.ceil(size / stride) for size, stride in zip(sizes, strides)]
     places = np.arange(math.prod(sizes), dtype=np.int32).reshape(sizes)
@@ -68,4 +70,4 @@ def _result(eqn: ir.Eqn, cotangent: Any, operand: Any) -> Any:
     total = total.reshape(np.multiply(total.shape[::2], strides))
     lows = [low for low, _ in eqn.params["padding"]]
     pads = [(-low, size + low - whole, 0) for low, size, whole in zip(lows, operand.shape, total.shape)]
-    return lax.pad(total, jnp.zeros((), total.dtype), pads)
+    return lax.pad(total, jnp.zeros((), wide), pads).astype(dtype)

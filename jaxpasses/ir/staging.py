@@ -47,7 +47,7 @@ def stage(fun: Callable[[list[Any]], Any], leaves: Sequence[Any], rewriter: Rewr
 
 
 def first_interpreted(jaxpr: read.Jaxpr) -> read.Eqn | None:
-    """An equation that `stage` traced and that no deferred call holds any more, as inside a derived checkpoint."""
+    """An equation that `stage` traced and that no deferred call holds any more, as after the derivative of effects."""
     for eqn in jaxpr.eqns:
         codes: Sequence[Any] = eqn.source_info.traceback.raw_frames()[0] if eqn.source_info.traceback else []
         if eqn.primitive is optimized_p:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 _COMPUTATION = re.compile(r"(?:ENTRY )?%(\S+) \(.*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = .*? ([a-z][a-z\-]*)\(")
+_OPERAND = re.compile(r"%([^\s,)]+)")
 _CALLED = re.compile(r"(?:calls|to_apply|body|condition|(?:true|false)_computation)=%([^\s,]+)")
 _BRANCHES = re.compile(r"branch_computations=\{(.*?)\}")
 _OP_NAME = re.compile(r'op_name="((?:[^"\\]|\\.)*)"')
@@ -25,6 +26,7 @@ class Module:
     def __init__(self, text: str) -> None:
         self.computations: dict[str, list[Instruction]] = collections.defaultdict(list)
         self.instructions: dict[str, Instruction] = {}
+        self._first_reader: dict[str, Instruction] = {}
         computation = ""
         for line in text.splitlines():
             if header := _COMPUTATION.match(line):
@@ -35,6 +37,8 @@ class Module:
                 instruction = Instruction(found[1], found[2], op_name, branches or _CALLED.findall(line))
                 self.instructions[instruction.name] = instruction
                 self.computations[computation].append(instruction)
+                for operand in _OPERAND.findall(line, found.end()):
+                    self._first_reader.setdefault(operand, instruction)
 
     def within(self, instruction: Instruction) -> Iterator[Instruction]:
         """All that it calls, at any depth."""
@@ -42,3 +46,10 @@ class Module:
             for inner in self.computations[computation]:
                 yield inner
                 yield from self.within(inner)
+
+    def downstream(self, instruction: Instruction) -> Iterator[Instruction]:
+        """Itself, its first reader, and so on."""
+        current: Instruction | None = instruction
+        while current:
+            yield current
+            current = self._first_reader.get(current.name)

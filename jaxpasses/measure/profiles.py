@@ -46,10 +46,13 @@ class Profile:
             inner = list(self._module.within(kernel)) if kernel else []
             if kernel is None or any(one.name in self._times.seconds for one in inner):  # a loop or a branch
                 continue
-            weights = self._weights([kernel, *inner])
+            # What XLA has added has no name, and counts for the equation that it leads to.
+            named = (self._weights([one, *self._module.within(one)]) for one in self._module.downstream(kernel))
+            weights = next(filter(None, named), {})
             for path, weight in weights.items():
                 eqn, body = self._program.eqns[path[-1]]
-                key, share = (self._place(path), eqn.primitive.name), weight / sum(weights.values())
+                operation = "copy" if kernel.opcode == "copy" else eqn.primitive.name
+                key, share = (self._place(path), operation), weight / sum(weights.values())
                 times[key] += time * share
                 # A loop that became one kernel does not show its trips, and so counts as at its limit.
                 is_loop = any(one.opcode == "while" for one in (kernel, *inner))

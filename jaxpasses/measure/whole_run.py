@@ -23,7 +23,7 @@ from jaxpasses.report.tracing import report_on
 from jaxpasses.rewriting.wording import named
 from jaxpasses.targets import format_seconds
 
-_MOST_FUNCTIONS = 8
+_MOST_FUNCTIONS, _MOST_PATHS = 8, 3
 # A function matters if it takes this share of the time of all of them.
 _LEAST_SHARE = 0.02
 
@@ -99,9 +99,8 @@ def _notes(result: _Result) -> list[str]:
     if measured is None:
         return [f"{name} was not raced: {result.obstacle}."]
     notes = [] if measured.agrees else [f"{name}: {measured.difference}"]
-    return (
-        notes + [f"{name}, {one.pass_name} at {text.place(one)}: {path}." for one, path in measured.paths.items()][:3]
-    )
+    paths = (f"{name}, {one.pass_name} at {text.place(one)}: {path}." for one, path in measured.paths.items())
+    return notes + list(dict.fromkeys(paths))[:_MOST_PATHS]
 
 
 def _verdict(results: Sequence[_Result], seconds: float, compiling: float, running: float) -> str:

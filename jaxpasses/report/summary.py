@@ -20,8 +20,8 @@ _MOST_ROWS = 15
 _MOST_UNCHANGED = 5
 # Rewrites that together save less than this share of a function's time only tidy it.
 _LEAST_SAVING = 0.05
-# These passes have no price, and seldom gain. Any other without one is taken at its word.
-_TIDYING = {"PruneSwitches", "Repairs", "ShareOperands", "Simplify"}
+# What these do without a price seldom gains. Any other pass without one is taken at its word.
+_TIDYING = {"MergeConds", "PruneSwitches", "Repairs", "ShareOperands", "Simplify"}
 
 
 class _Function(NamedTuple):

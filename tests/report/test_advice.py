@@ -67,10 +67,11 @@ def test_advice_reaches_into_a_loop():
     assert advice.source == line_of(chain, "return")
 
 
-def test_optimize_inside_the_gradient_of_a_checkpoint_is_pointed_out():
+def test_optimize_inside_the_gradient_of_a_function_with_effects_is_pointed_out():
     def loss(x):
+        jax.debug.print("step")
         return tower(x)[0].sum()
 
-    (advice,) = explain(jax.grad(jax.checkpoint(optimize(loss))))(X).advice
+    (advice,) = explain(jax.grad(optimize(loss)))(X).advice
     assert "optimize(jax.grad(f))" in advice.message and advice.speed_up > 1
     assert explain(optimize(jax.grad(loss)))(X).advice == explain(jax.grad(loss))(X).advice == []

@@ -22,6 +22,7 @@ _TO_BEGIN_IN_A_GROUP = 1200 if releases.slows_grouped_convolutions_further() els
 _TO_COPY_IN_A_GROUP = 14
 # With three spatial axes: for each tap, and for each element.
 _TO_FIND_IN_A_VOLUME, _TO_COPY_IN_A_VOLUME = 160, 16
+_TO_FIND_A_DILATED_TAP = 80
 # For each element, where holes are copied too.
 _TO_COPY_WITH_HOLES = 90
 # For each multiplication: in XLA's own loop, and in its gradient of grouped kernels for each group.
@@ -69,6 +70,8 @@ def _in_the_library(conv: ir.Convolution, patches: int, rates: Rates) -> float:
         copying += _TO_COPY_WITH_HOLES * elements
     elif conv.has_holes:  # XLA skips them.
         return (multiplying + rates.element * copying) / math.prod(axis.spacing for axis in conv.axes)
+    if any(axis.dilation > 1 for axis in conv.axes):
+        copying += _TO_FIND_A_DILATED_TAP * patches * conv.taps
     if len(conv.axes) == 3:
         copying += _TO_FIND_IN_A_VOLUME * patches * conv.taps + _TO_COPY_IN_A_VOLUME * elements
     return multiplying + rates.element * copying

@@ -7,11 +7,16 @@ from jaxpasses.analysis import families
 from jaxpasses.targets.model import kernels
 from jaxpasses.targets.model.target import Target
 
+# In cheap elementwise operations.
+_VECTORIZED = 6
+
 
 def least_seconds(eqn: ir.Eqn, body: ir.Jaxpr, target: Target) -> float:
     name = eqn.primitive.name
     if name in ("dot_general", "conv_general_dilated") or name in families.FACTORIZATIONS:
         arithmetic = target.flop * ir.count(kernels.extent(eqn))
+    elif name in families.MODERATE_ELEMENTWISE:  # Each has a form that is vectorized.
+        arithmetic = min(kernels.arithmetic(eqn, target), _VECTORIZED * target.element * ir.size(eqn.outvars[0]))
     elif name in families.ELEMENTWISE or name in ("fft", "sort"):
         arithmetic = kernels.arithmetic(eqn, target) / (4 if name == "sort" else 1)
     else:

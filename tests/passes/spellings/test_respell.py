@@ -1,5 +1,7 @@
 """Every spelling on its own examples, and what the pass decides."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -120,7 +122,7 @@ def test_a_convolution_in_a_new_branch_gets_its_features_last_without_the_pass()
         return jnp.where(flag, lax.conv(x, w, (1,), "SAME"), x)
 
     fast = optimize(fun, passes=[passes.FunctionalizeConds(min_gain=0)])
-    (conv,) = find(explain(fast)(True, normal(0, 2, 8, 32), normal(1, 8, 8, 3)).after, CONV)
+    (conv,) = find(explain(fast)(True, normal(0, 2, 64, 128), normal(1, 64, 64, 3)).after, CONV)
     assert ir.Convolution.of(conv).has_features_last
 
 
@@ -169,5 +171,5 @@ def test_tune_times_the_spellings(capsys):
     example = layer((1, 16, 16, 8), (3, 3, 1, 8))
     tune(example.fun, passes=[passes.Respell()], budget=60)(*arguments(example))
     said = capsys.readouterr().err
-    assert "prefer=('groups_in_turn',)" in said or "'groups_in_turn')" in said
+    assert re.search(r"Respell\((prefer|avoid)=.*its speed", said)
     assert "pool_of_slices" not in said

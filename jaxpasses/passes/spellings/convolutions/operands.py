@@ -51,6 +51,10 @@ class Operands(NamedTuple):
     kernel: Lettered
     result: str
 
+    def stored(self) -> Operands:
+        """For code that takes several slices of the image. XLA would compute the image again for each."""
+        return self._replace(image=self.image._replace(array=lax.optimization_barrier(self.image.array)))
+
     def under_tap(self, tap: Sequence[int]) -> Lettered:
         """What one tap meets at all positions."""
         axes = self.conv.axes

@@ -34,6 +34,8 @@ def products_by_position(eqn: ir.Eqn, graph: Graph) -> Rewrite | None:
 
 
 def _products(operands: Operands) -> Lettered:
+    if operands.conv.positions > 1:
+        operands = operands.stored()
     kept = "".join(letter for letter in "gno" if letter in operands.result)
     counts = [axis.positions for axis in operands.conv.axes]
     images = map(operands.at_position, np.ndindex(*counts))

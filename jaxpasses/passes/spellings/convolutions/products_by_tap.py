@@ -34,6 +34,8 @@ def products_by_tap(eqn: ir.Eqn, graph: Graph) -> Rewrite | None:
 
 
 def _result(operands: Operands) -> Lettered:
+    if operands.conv.taps > 1:
+        operands = operands.stored()
     taps = np.ndindex(*(axis.taps for axis in operands.conv.axes))
     order = "".join(sorted(operands.result, key=("gn" + SPACE + "o").index))
     terms = [operands.product(operands.under_tap(tap), operands.kernel.at(SPACE, tap), order) for tap in taps]

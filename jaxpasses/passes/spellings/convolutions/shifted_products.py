@@ -7,7 +7,6 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxpasses import ir
 from jaxpasses.analysis.graph import Graph
@@ -45,10 +44,9 @@ def shifted_products(eqn: ir.Eqn, graph: Graph) -> Rewrite | None:
 
 
 def _result(operands: Operands) -> Lettered:
-    conv, image = operands.conv, operands.image
+    conv = operands.conv
     if conv.taps * conv.inputs <= _MOST_TERMS:
-        # XLA would compute the image again for each tap.
-        total = _sum(operands._replace(image=image._replace(array=lax.optimization_barrier(image.array))))
+        total = _sum(operands.stored())
     else:
         rows = max(_TERMS_OF_A_TRIP * conv.axes[0].taps // conv.taps, 1)
         total = summed_in_blocks(operands, rows, lambda block: [_sum(block)], lambda sums: sums[0])

@@ -31,6 +31,8 @@ def pool_of_slices(eqn: ir.Eqn, graph: Graph) -> Rewrite | None:
         return None
 
     def build(x: Any) -> Any:
-        return functools.reduce(_COMBINE[name], taps(eqn, jnp.asarray(x), ir.shape(result), identity(name, x.dtype)))
+        slices = taps(eqn, jnp.asarray(x), ir.shape(result), identity(name, x.dtype))
+        # XLA would compute it again in each of its readers.
+        return lax.optimization_barrier(functools.reduce(_COMBINE[name], slices))
 
     return Rewrite(build, eqn.invars, "this pooling combines shifted slices")

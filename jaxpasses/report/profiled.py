@@ -49,7 +49,7 @@ def _grouped(measured: Measurement, key: Callable[[Spent], K], most: int) -> dic
 
 def _group(plain: Sequence[Spent], ours: Sequence[Spent], measured: Measurement) -> Group:
     jit_seconds, seconds = (sum(one.seconds for one in side) for side in (plain, ours))
-    longest = plain if jit_seconds / measured.jit_seconds >= seconds / measured.seconds else ours
+    longest = plain or ours  # The user knows the operations as they were written.
     operations = [one.operation for one in longest[:3] if one.seconds >= longest[0].seconds / 4]
     limit = sum(one.limit for one in ours)
     is_slow = seconds >= _SHARE_OF_A_SLOW_LINE * measured.seconds and 0 < _FAR_BELOW * limit < seconds

@@ -10,6 +10,10 @@ import numpy as np
 
 from jaxpasses import ir
 
+_TIMES_A_NUDGE = 4
+# Results that are further apart say nothing, whatever the cause.
+_MOST_ROUNDING = 0.1
+
 
 def difference(results: Any, under_jit: Any) -> str:
     """How the results differ, in a line. Empty if they agree."""
@@ -18,6 +22,30 @@ def difference(results: Any, under_jit: Any) -> str:
     except AssertionError as error:
         return " ".join(str(error).split())[:200]
     return ""
+
+
+def is_rounding(results: Any, under_jit: Any, nudged: Any) -> bool:
+    """Whether they differ no more than jit's own results do for `nudged` arguments, as a deep network's gradient may."""
+    return _distance(results, under_jit) <= min(_TIMES_A_NUDGE * _distance(nudged, under_jit), _MOST_ROUNDING)
+
+
+def nudged(argument: Any) -> Any:
+    """With each float but zero changed in its last bit."""
+    if not jnp.issubdtype(argument.dtype, jnp.floating):
+        return argument
+    return argument * (1 + float(jnp.finfo(argument.dtype).eps))
+
+
+def _distance(results: Any, others: Any) -> float:
+    """The largest difference, as a share of its array's largest value. Only finite floats can be near each other."""
+    largest = 0.0
+    for got, want in zip(jax.tree.leaves(results), jax.tree.leaves(others)):
+        if not difference(got, want):
+            continue
+        if not jnp.issubdtype(want.dtype, jnp.floating) or not jnp.isfinite(got - want).all():
+            return np.inf
+        largest = max(largest, float(jnp.abs(got - want).max() / jnp.abs(want).max()))
+    return largest
 
 
 def assert_same_results(results: Any, under_jit: Any, rtol: float | None = None, atol: float | None = None) -> None:

@@ -53,7 +53,7 @@ def measure(
     # Moving the arguments to the device is no part of either program.
     leaves = jax.device_put(list(leaves), list(compiler.executable(before.jaxpr).input_shardings[0]))
 
-    def runner(program: ir.Labelled) -> racing.Runner:
+    def runner(program: ir.Labelled, leaves: Sequence[Any] = leaves) -> racing.Runner:
         executable = compiler.executable(program.jaxpr)
         return racing.runner(lambda own: executable(*own), leaves, compiler.donated)
 
@@ -63,6 +63,8 @@ def measure(
     plain, ours = runner(before), racing.runner(padded, leaves, compiler.donated) if padded else runner(after)
     got, expected = (jax.tree.unflatten(results, jax.tree.leaves(run()[0])) for run in (ours, plain))
     difference = comparing.difference(got, expected)
+    if difference and comparing.is_rounding(got, expected, runner(before, list(map(comparing.nudged, leaves)))()[0]):
+        difference = ""
     is_same = after is before and not padded
     seconds, speed_up = racing.race(ours, plain, _SECONDS / (10 if is_same else 1), time.perf_counter() + _MOST_SECONDS)
     jit_seconds = seconds if is_same else seconds * speed_up

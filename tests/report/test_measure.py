@@ -60,6 +60,17 @@ def test_a_difference_is_named():
     assert all("THE RESULTS DIFFER" in shown for shown in words(report))
 
 
+@pytest.mark.parametrize(("shift", "agrees"), [(1e-4, True), (1e-2, False)])
+def test_a_difference_is_rounding_if_the_last_bits_of_the_arguments_make_as_much(shift, agrees):
+    x = jnp.linspace(1, 2, 64)
+
+    def shifted(jaxpr, context):
+        return jax.make_jaxpr(lambda x: jnp.sin(1000 * x + shift))(x)
+
+    report = explain(optimize(lambda x: jnp.sin(1000 * x), passes=[shifted]), measure=True)(x)
+    assert report.measured.agrees == agrees
+
+
 def test_what_cannot_be_measured_is_refused():
     with pytest.raises(ValueError, match="must be arrays"):
         explain(step, measure=True)(True, jax.ShapeDtypeStruct(X.shape, X.dtype))

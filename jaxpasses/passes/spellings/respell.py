@@ -19,9 +19,13 @@ from jaxpasses.analysis.copies import has_plain_arrays
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.passes.spellings.registry import SPELLINGS
 from jaxpasses.passes.spellings.spelling import Spelling
-from jaxpasses.rewriting import Hazard, Offer, Pass, Rule, Site, alternatives
-from jaxpasses.targets import Target
+from jaxpasses.rewriting import Hazard, Miss, Offer, Pass, Proposal, Rule, Site, alternatives
+from jaxpasses.rewriting.answers import Rewrite
+from jaxpasses.targets import Gain, Target
 from jaxpasses.targets.gain import MIN_GAIN_OF_AN_ALTERNATIVE
+
+# Of the program's time. A spelling that would save less gets no missed remark.
+_NOTABLE_SHARE = 0.02
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,24 +57,31 @@ class Respell(Pass):
         primitives = {name for one in self._spellings for name in one.primitives}
         return [Rule.for_each(primitives, self._propose, min_gain=self.min_gain)]
 
-    def _propose(self, eqn: ir.Eqn, site: Site) -> list[Offer]:
+    def _propose(self, eqn: ir.Eqn, site: Site) -> Proposal | list[Offer]:
         # Only a CPU's slow kernels are known, and tracing takes time.
-        may_gain = self.prefer or not self.min_gain or site.target.platform == "cpu"
-        return list(self._offers(eqn, site.graph)) if may_gain else []
+        if self.min_gain and not self.prefer and site.target.platform != "cpu":
+            return None
+        offers = [offer for offer, _ in self._offers(eqn, site.graph)]
+        paying = [one for one in offers if not one.price or one.price(site.target).pays(self.min_gain)]
+        return paying or _near_miss([one.price(site.target) for one in offers if one.price], site)
 
-    def _offers(self, eqn: ir.Eqn, graph: Graph) -> Iterator[Offer]:
+    def _offers(self, eqn: ir.Eqn, graph: Graph) -> Iterator[tuple[Offer, ir.Jaxpr]]:
+        """Each comes with the code by which it was priced. That is traced once for all equations that are alike."""
+        known = memo.shared(_Priced)
         for one in self._spellings:
             if eqn.primitive.name not in one.primitives or not has_plain_arrays(eqn):
                 continue
             if (rewrite := one.match(eqn, graph)) is None:
                 continue
-            code = ir.trace_at(eqn, lambda *args: jax.tree.leaves(rewrite.fun(*args)), rewrite.inputs)
-            hazards = Hazard.NO_DERIVATIVE | (Hazard.NONE if one.shields else Hazard.INDEXES)
-            remark = f"{rewrite.remark} ({one.name})"
+            key = one, graph.is_in_loop_or_branch, _signature(eqn), *(atom.aval for atom in rewrite.inputs)
+            if key not in known:
+                known[key] = _priced(one, rewrite, eqn, graph)
+            offer, code = known[key]
+            offer = dataclasses.replace(offer, fun=rewrite.fun, inputs=rewrite.inputs)
             if one.name in self.prefer:
-                yield Offer(code, rewrite.inputs, remark, hazards=hazards)
+                yield dataclasses.replace(offer, price=None, growth=0), code
                 return
-            yield alternatives.priced(eqn, code, rewrite.inputs, remark, graph, hazards)
+            yield offer, code
 
     def _repriced(self, target: Target) -> Target:
         return _with_spellings(self, target) if target.platform == "cpu" else target
@@ -80,16 +91,36 @@ class Respell(Pass):
         if not any(eqn.primitive.name in one.primitives and not one.shields for one in self._spellings):
             return None
         known = memo.shared(_Fastest)
-        key = self, target, ir.operation_key(eqn), *(atom.aval for atom in eqn.invars)
+        key = self, target, _signature(eqn)
         if key not in known:
             known[key] = None
             graph = Graph(alternatives.alone([eqn]), differentiable=False)
-            offers = self._offers(graph.eqns[-1], graph) if has_plain_arrays(eqn) else []
-            gains = [(one.price(target), one.fun) for one in offers if one.price and isinstance(one.fun, ir.Jaxpr)]
-            paying = [(gain.net, code) for gain, code in gains if gain.pays(self.min_gain)]
-            if paying:
-                known[key] = ir.flatten(max(paying, key=lambda pair: pair[0])[1], differentiable=False)
+            gains = [(one.price(target), code) for one, code in self._offers(graph.eqns[-1], graph) if one.price]
+            if paying := [(gain.net, code) for gain, code in gains if gain.pays(self.min_gain)]:
+                known[key] = max(paying, key=lambda pair: pair[0])[1]
         return known[key]
+
+
+def _signature(eqn: ir.Eqn) -> Hashable:
+    return ir.operation_key(eqn), *(atom.aval for atom in eqn.invars)
+
+
+def _priced(one: Spelling, rewrite: Rewrite, eqn: ir.Eqn, graph: Graph) -> tuple[Offer, ir.Jaxpr]:
+    code = ir.trace_at(eqn, lambda *args: jax.tree.leaves(rewrite.fun(*args)), rewrite.inputs)
+    code = ir.flatten(code, differentiable=False)
+    hazards = Hazard.NO_DERIVATIVE | (Hazard.NONE if one.shields else Hazard.INDEXES)
+    return alternatives.priced(eqn, code, rewrite.inputs, f"{rewrite.remark} ({one.name})", graph, hazards), code
+
+
+def _near_miss(gains: Sequence[Gain], site: Site) -> Miss | None:
+    best = max(gains, key=lambda gain: gain.net, default=None)
+    if best is None or best.net <= 0 or site.share_of_program(best.net) < _NOTABLE_SHARE:
+        return None
+    return Miss(f"another spelling is estimated at only {best.saving / best.cost:.1f}x its speed, too close to trust")
+
+
+class _Priced(dict[Hashable, tuple[Offer, ir.Jaxpr]]):
+    """The spellings that have been traced in one lowering."""
 
 
 class _Fastest(dict[Hashable, ir.Jaxpr | None]):

@@ -15,6 +15,8 @@ from jaxpasses.targets.model.rates import Rates
 
 # XLA's library copies a patch for each position. To begin one, and for each of its elements:
 _TO_BEGIN_A_PATCH, _TO_COPY = 200, 2
+# It takes one image at a time, and reads the whole kernel for each. That shows where an image has few positions.
+_TO_READ_A_WEIGHT = 0.75
 # For each element of the result, and for each of an operand that must first get its features last.
 _TO_WRITE, _TO_TRANSPOSE = 12, 16
 # The same in each of several groups.
@@ -66,6 +68,7 @@ def _in_the_library(conv: ir.Convolution, patches: int, rates: Rates) -> float:
     elif conv.groups > 1:
         return multiplying + rates.element * (_TO_BEGIN_IN_A_GROUP * patches + _TO_COPY_IN_A_GROUP * elements)
     copying = _TO_BEGIN_A_PATCH * patches + _TO_COPY * elements
+    copying += _TO_READ_A_WEIGHT * conv.batch * ir.size(conv.eqn.invars[1])
     if conv.has_holes and (len(conv.axes) == 3 or conv.taps > conv.positions):
         copying += _TO_COPY_WITH_HOLES * elements
     elif conv.has_holes:  # XLA skips them.

@@ -7,7 +7,7 @@ Of the first four, an array has only those that are longer than 1.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -29,13 +29,20 @@ class Lettered(NamedTuple):
     def at(self, letters: str, indices: Sequence[Any]) -> Lettered:
         """One position along each of some axes, which go."""
         chosen = dict(zip(letters, indices))
-        key = tuple(chosen.get(letter, slice(None)) for letter in self.letters)
-        return Lettered(self.array[key], "".join(letter for letter in self.letters if letter not in chosen))
+        part = self._sliced({letter: (index, index + 1, 1) for letter, index in chosen.items()})
+        gone = [axis for axis, letter in enumerate(self.letters) if letter in chosen]
+        return Lettered(lax.squeeze(part, gone), "".join(letter for letter in self.letters if letter not in chosen))
 
     def every(self, starts: Sequence[int], steps: Sequence[int], counts: Sequence[int]) -> Lettered:
         """Evenly spaced positions along each spatial axis."""
-        key = {x: slice(a, a + step * (n - 1) + 1, step) for x, a, step, n in zip(SPACE, starts, steps, counts)}
-        return self._replace(array=self.array[tuple(key.get(letter, slice(None)) for letter in self.letters)])
+        runs = {x: (a, a + step * (n - 1) + 1, step) for x, a, step, n in zip(SPACE, starts, steps, counts)}
+        return self._replace(array=self._sliced(runs))
+
+    def _sliced(self, runs: Mapping[str, tuple[int, int, int]]) -> Any:
+        if runs.keys().isdisjoint(self.letters):
+            return self.array
+        each = [runs.get(letter, (0, size, 1)) for letter, size in zip(self.letters, self.array.shape)]
+        return lax.slice(self.array, *zip(*each))
 
     def along(self, letters: str) -> Any:
         """The array with its axes in this order, and of size 1 along those that it lacks."""
@@ -68,8 +75,16 @@ class Operands(NamedTuple):
         return self.image.every(starts, [axis.dilation for axis in axes], [axis.taps for axis in axes])
 
     def product(self, left: Lettered, right: Lettered, letters: str) -> Any:
-        spec = f"{left.letters},{right.letters}->{letters}"
-        return jnp.einsum(spec, left.array, right.array, precision=self.conv.eqn.params["precision"])
+        """As `einsum`, which takes five times as long to trace."""
+        both = [letter for letter in left.letters if letter in right.letters]
+        summed, batch = ([x for x in both if (x in letters) == is_kept] for is_kept in (False, True))
+        batch.sort(key=letters.index)
+        own = ["".join(x for x in side.letters if x not in both) for side in (left, right)]
+        if letters == "".join([*batch, *reversed(own)]):
+            left, right, own = right, left, own[::-1]
+        numbers = [[list(map(side.letters.index, axes)) for side in (left, right)] for axes in (summed, batch)]
+        result = lax.dot_general(left.array, right.array, numbers, self.conv.eqn.params["precision"])  # type: ignore[arg-type]
+        return Lettered(result, "".join([*batch, *own])).along(letters)
 
 
 def convolution(eqn: ir.Eqn) -> ir.Convolution | None:

@@ -25,7 +25,7 @@ def difference(results: Any, under_jit: Any) -> str:
 
 
 def is_rounding(results: Any, under_jit: Any, nudged: Any) -> bool:
-    """Whether they differ no more than jit's own results do for `nudged` arguments, as a deep network's gradient may."""
+    """Whether they differ no more than jit's own results do for `nudged` arguments."""
     return _distance(results, under_jit) <= min(_TIMES_A_NUDGE * _distance(nudged, under_jit), _MOST_ROUNDING)
 
 

@@ -73,6 +73,8 @@ FAULTS = {
         "ir.bind(eqn, operands))",
         "ir.bind(eqn, operands[:1] * len(operands)))",
     ),
+    "SplitShortAxes": ("passes/short_axes/rules.py", "index.array >= position", "index.array > position"),
+    "FuseSmallLoops": ("emit/doubts.py", "(state[0] & is_sure,", "(is_sure,"),
     "OutlineSubgraphs": ("analysis/dependence.py", "earlier.update(memory.reads_since)", "pass"),
     "EraseShapes": ("shapes/padding.py", "axis) < self.true(", "axis) <= self.true("),
 }

@@ -21,8 +21,8 @@ from jaxpasses import explain, optimize, passes
 # These could add communication where XLA splits arrays by itself.
 NEED_SHARD_MAP = {"WindowAttention", "CompactLanes", "NarrowSelects", "ComputeParts", "DropFinishedLanes", "ExitEarly"}
 NEED_SHARD_MAP |= {"SkipZeros", "IndexOneHots", "BlockAttention", "TrimPadding", "DeriveKVCache"}
-NEED_SHARD_MAP |= {"Respell", "StoreStencils"}
-FOR_A_CPU = {"Respell", "StoreStencils", "WriteInPlace"}
+NEED_SHARD_MAP |= {"Respell", "StoreStencils", "SplitShortAxes", "FuseSmallLoops"}
+FOR_A_CPU = {"SplitShortAxes", "FuseSmallLoops", "Respell", "StoreStencils", "WriteInPlace"}
 
 
 def test_the_programs_cover_every_pass():

@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxpasses import ir
 from jaxpasses.analysis import families
+from jaxpasses.analysis.marks import STORED
 
 # These declare no effect, yet a user can tell whether and when they ran.
 _OBSERVABLE = frozenset(
@@ -121,7 +122,7 @@ def _traits(eqn: ir.Eqn) -> int:
     traits = _UNDECLARED if name in _OBSERVABLE else 0
     if name == "while":
         traits |= _ENDLESS
-    if name == "optimization_barrier":
+    if name == "optimization_barrier" and not STORED.is_on(eqn):
         traits |= _BARRIER
     if name in _HIDDEN or "axis_name" in eqn.params or not all(map(_concerns_refs, eqn.effects)):
         traits |= _ORDERED

@@ -36,6 +36,13 @@ FLAGGED_ROWS = Mark("flagged_rows")
 KV_CACHE = Mark("kv_cache")
 # A look at NaNs or at bits that only decides whether new code may run. The user's program is not asking.
 OWN_TEST = Mark("own_test")
+# A cond that passes new code's results through, unless the data has put them in doubt.
+UNLESS_DOUBTED = Mark("unless_doubted")
+# All that runs in that case. It is a fallback too.
+DOUBTED = Mark("doubted")
+# A barrier that only keeps XLA from repeating work. A pass that plans the kernels anew may drop it.
+STORED = Mark("stored")
+ONE_KERNEL = Mark("one_kernel")
 # Most of a bucket is true elements, so a mask of the rest is never worth a branch.
 PADDING = Mark("padding")
 # Likewise, most ids are in range.
@@ -49,4 +56,11 @@ def is_usually_on(eqn: ir.Eqn) -> bool:
 
 def is_fallback(eqn: ir.Eqn) -> bool:
     """The cheap work that stands beside a fallback has its mark too, but may still be tidied."""
-    return (eqn.primitive.name in ir.LOOPS or eqn.primitive.name == "conv_general_dilated") and FALLBACK.is_on(eqn)
+    if not eqn.source_info.name_stack:
+        return False
+    is_dear = eqn.primitive.name in ir.LOOPS or eqn.primitive.name == "conv_general_dilated"
+    return DOUBTED.is_on(eqn) or (is_dear and FALLBACK.is_on(eqn))
+
+
+def is_doubt(eqn: ir.Eqn) -> bool:
+    return eqn.primitive.name == "cond" and UNLESS_DOUBTED.is_on(eqn) and not DOUBTED.is_on(eqn)

@@ -20,12 +20,14 @@ from jaxpasses.passes.loops.split_stacked_carries import SplitStackedCarries
 from jaxpasses.passes.loops.write_in_place import WriteInPlace
 from jaxpasses.passes.outlining.outline_subgraphs import OutlineSubgraphs
 from jaxpasses.passes.parts.compute_parts import ComputeParts
+from jaxpasses.passes.short_axes.split_short_axes import SplitShortAxes
 from jaxpasses.passes.simplify import Simplify
+from jaxpasses.passes.spellings.fuse_small_loops import FuseSmallLoops
 from jaxpasses.passes.spellings.respell import Respell
 from jaxpasses.passes.zeros.index_one_hots import IndexOneHots
 from jaxpasses.passes.zeros.skip_zeros import SkipZeros
 
-# The order, with the reason for each place. All but the last two are repeated while they find work.
+# The order, with the reason for each place. All but the last four are repeated while they find work.
 DEFAULT = (
     # These tidy up, so that the others match fewer forms: equal values become one, a vmapped cond's weights are
     # shared again, and decided choices go.
@@ -63,7 +65,10 @@ DEFAULT = (
     ExitEarly(),
     # All others match the original primitives, and see through no barrier, so these wait until they are done.
     Respell(),
+    # This takes apart the small matrices that spellings have written out.
+    SplitShortAxes(),
     StoreStencils(),
+    FuseSmallLoops(),
 )
 
 __all__ = [
@@ -76,6 +81,7 @@ __all__ = [
     "ExitEarly",
     "FoldTransposes",
     "FunctionalizeConds",
+    "FuseSmallLoops",
     "HoistInvariants",
     "IndexOneHots",
     "MergeConds",
@@ -86,6 +92,7 @@ __all__ = [
     "ShareOperands",
     "Simplify",
     "SkipZeros",
+    "SplitShortAxes",
     "SplitStackedCarries",
     "StoreStencils",
     "TransposeKVCache",

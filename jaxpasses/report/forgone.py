@@ -32,7 +32,7 @@ def forgone(jaxpr: ir.Jaxpr, pipeline: Pipeline, context: Context) -> list[Remar
 def _reason(pass_name: str, platform: str) -> str:
     if pass_name in _LAYOUT_PASSES:
         return f"not needed on a {platform.upper()}, where XLA chooses the layouts"
-    if pass_name in ("Respell", "StoreStencils"):
+    if pass_name in ("FuseSmallLoops", "Respell", "SplitShortAxes", "StoreStencils"):
         return f"not needed on a {platform.upper()}, which has other kernels"
     target = targets.for_platform(platform)
     kernel, branch = format_seconds(target.kernel), format_seconds(target.branch)

@@ -49,10 +49,11 @@ class Driver:
         graph = Graph(self.program, differentiable=context.differentiable, in_callers_loop=context._in_callers_loop)
         return self._visit(graph, rules, name, {})
 
-    def trial(self, rule: Rule, jaxpr: ir.Jaxpr) -> tuple[ir.Jaxpr, list[Note]]:
+    def trial(self, rule: Rule, jaxpr: ir.Jaxpr, *, nested: bool = False) -> tuple[ir.Jaxpr, list[Note]]:
         driver = Driver(self.program, self.context, self.target)
-        graph = driver._apply(rule, Graph(jaxpr, differentiable=self.context.differentiable))
-        return graph.jaxpr, driver.notes
+        graph = Graph(jaxpr, differentiable=self.context.differentiable)
+        result = driver._visit(graph, [rule], rule, {}) if nested else driver._apply(rule, graph).jaxpr
+        return result, driver.notes
 
     def _visit(self, graph: Graph, rules: Sequence[Rule], name: object, done: _Done) -> ir.Jaxpr:
         """A body with several callers is rewritten once and stays shared, unless they know different things of it."""

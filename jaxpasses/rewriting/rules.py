@@ -79,7 +79,8 @@ class Site:
     """One body, while one rule proposes rewrites of it.
 
     Attributes:
-        trial: Gives what a rule makes of a body that is not yet in the program, and its remarks.
+        trial: Gives what a rule makes of a body that is not yet in the program, and its remarks. With
+            `nested`, the rule goes into its bodies too.
         claimed: The nodes that the offers accepted so far replace.
     """
 
@@ -89,7 +90,7 @@ class Site:
     target: Target
     budget: Budget
     losses: worst_case.Losses
-    trial: Callable[[Rule, ir.Jaxpr], tuple[ir.Jaxpr, list[Note]]]
+    trial: Callable[..., tuple[ir.Jaxpr, list[Note]]]
     claimed: set[int] = dataclasses.field(default_factory=set)
 
     @functools.cached_property

@@ -1,4 +1,4 @@
-"""Programs of one operation that may be respelled. Their speed does not depend on their data."""
+"""Programs of operations that may be respelled. Their speed does not depend on their data."""
 
 import dataclasses
 
@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from jaxpasses.passes.spellings.registry import SPELLINGS
-from workloads import random_windows
+from workloads import random_small, random_windows
 
 EXAMPLES = {f"{one.name}_{i}": example for one in SPELLINGS for i, example in enumerate(one.examples)}
 _MOST_PRODUCTS = 3e8
@@ -44,7 +44,7 @@ def window(rng):
     return drawn if drawn.products <= _MOST_PRODUCTS else window(rng)
 
 
-KINDS = {"spelling": spelling, "window": window}
+KINDS = {"spelling": spelling, "window": window, "small": random_small.draw}
 
 
 def arguments(operation):

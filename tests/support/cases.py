@@ -92,7 +92,9 @@ class Case:
             passes.WriteInPlace(min_gain=0),
             passes.ExitEarly(every=self.every),
             passes.Respell(min_gain=0),
+            passes.SplitShortAxes(min_gain=0),
             passes.StoreStencils(min_gain=0),
+            passes.FuseSmallLoops(min_gain=0),
             passes.TransposeKVCache(order=self.cache_order),
         ]
         replacements = {type(one): one for one in eager} if self.is_forced else {}

@@ -121,6 +121,18 @@ def diffused(level, x):
     return laplacian(laplacian(x) / level)
 
 
+def distances(level, x):
+    points = x.reshape(len(x), -1, 2)
+    return jnp.tile(jnp.square(points - level).sum(-1), 2)
+
+
+def filtered(level, x):
+    def step(rows, _):
+        return rows.at[:, jnp.array([0, 3, 3])].add(jnp.sin(rows[:, :3]) / level), None
+
+    return lax.scan(step, x, length=3)[0]
+
+
 def decoder(level, x):
     tokens = jnp.sin(x.reshape(len(x), 1, -1, 8) * jnp.arange(4.0)[:, None, None] * level).swapaxes(0, 1)
     zeros = jnp.zeros_like(tokens[0])[:, None].repeat(decoders.LENGTH, 1)
@@ -152,5 +164,7 @@ PROGRAMS = {
     "TransposeKVCache": (passes.TransposeKVCache(order="bhsd"), decoder),
     "Respell": (passes.Respell(prefer="shifted_products"), smoothed),
     "StoreStencils": (passes.StoreStencils(min_gain=0), diffused),
+    "SplitShortAxes": (passes.SplitShortAxes(min_gain=0), distances),
+    "FuseSmallLoops": (passes.FuseSmallLoops(min_gain=0), filtered),
     "OutlineSubgraphs": (passes.OutlineSubgraphs(lambda eqn: eqn.primitive.name != "tanh"), on_a_scalar),
 }

@@ -99,8 +99,9 @@ def assert_close(got, want):
         assert (a.shape, a.dtype) == (b.shape, b.dtype)
         if jnp.issubdtype(b.dtype, jax.dtypes.prng_key):
             a, b = jax.random.key_data(a), jax.random.key_data(b)
-        if jnp.issubdtype(b.dtype, jnp.floating):
-            np.testing.assert_allclose(np.asarray(a, np.float64), np.asarray(b, np.float64), rtol=1e-4, atol=1e-4)
+        if jnp.issubdtype(b.dtype, jnp.inexact):
+            wide = np.complex128 if jnp.iscomplexobj(b) else np.float64
+            np.testing.assert_allclose(np.asarray(a, wide), np.asarray(b, wide), rtol=1e-4, atol=1e-4)
         else:
             np.testing.assert_array_equal(a, b)
 

@@ -70,6 +70,17 @@ def loop_with_a_collective(fun, lanes, ids):
     return _uneven_loop(lambda x: lax.pmean(x, "lanes") + lax.pmax(x, "lanes"), fun, lanes, ids)
 
 
+def small_loop(fun, lanes, ids):
+    """With a carry and an operand that XLA finds to be dead."""
+
+    def step(state, own):
+        total, idle = state
+        results = lax.cond(total[0] < 99, lambda: fun(*own), lambda: [jnp.zeros_like(x) for x in fun(*own)])
+        return (total + 1 + 0 * ids[:1], idle + ids), results
+
+    return lax.scan(step, (ids[:1], ids), lanes)[1]
+
+
 def guarded_sum(fun, lanes, ids):
     rows = jnp.tanh(jax.vmap(lambda *own: _summary(fun, own))(*lanes) @ WEIGHT)
     total = (rows * (ids < 2)[:, None]).sum(0)
@@ -77,7 +88,7 @@ def guarded_sum(fun, lanes, ids):
 
 
 _ALL = last_rows, some_lanes, flagged_lanes, one_flag, scheduled_scan, uneven_loop, loop_with_a_collective, guarded_sum
-SURROUNDINGS = {one.__name__: one for one in _ALL}
+SURROUNDINGS = {one.__name__: one for one in (*_ALL, small_loop)}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -70,6 +70,8 @@ LEFT_TO_XLA = {
     "TransposeKVCache": programs.decoder(8, 1024),
     "WriteInPlace": eviction(),
     "StoreStencils": (lambda x: firing.diffused(4, x), programs.floats(4096, 4096)),
+    "SplitShortAxes": (lambda x: firing.distances(4, x), programs.floats(4096, 4096)),
+    "FuseSmallLoops": (lambda x: firing.filtered(4, x), programs.floats(4, 16)),
 }
 
 

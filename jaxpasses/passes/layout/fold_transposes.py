@@ -18,6 +18,7 @@ from jaxpasses import ir
 from jaxpasses.analysis.axes import Signature
 from jaxpasses.analysis.views import Step, View
 from jaxpasses.emit.moving import contract, converted_source
+from jaxpasses.passes.layout.tall_matrices import store_by_columns
 from jaxpasses.rewriting import Offer, Pass, Rule, Site
 from jaxpasses.targets import Target
 from jaxpasses.targets.prices import layouts
@@ -39,7 +40,7 @@ class FoldTransposes(Pass):
             self._require_at_least(0, "max_rows", whole=True)
 
     def _rules(self, target: Target) -> Sequence[Rule]:
-        return [Rule.for_each({"dot_general"}, self._propose)]
+        return [Rule.for_each({"dot_general"}, self._propose), Rule.for_each(ir.LOOPS, store_by_columns, repeats=True)]
 
     def _propose(self, dot: ir.Eqn, site: Site) -> Offer | None:
         operands = [self._as_stored(dot, side, site) for side in (0, 1)]

@@ -1,9 +1,9 @@
-"""Replay a program with its caches stored in another order. A part of `TransposeKVCache`."""
+"""Replay a program with some of its arrays stored in another order."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jax import lax
@@ -18,19 +18,22 @@ from jaxpasses.passes.layout.caches import Cache, Order, can_enter
 class Storage:
     """Replays a program with some values stored in another order, and notes where that needs a transpose."""
 
-    def __init__(self, plans: dict[Cache, dict[ir.Var, Order]]) -> None:
+    def __init__(self, plans: Mapping[Any, dict[ir.Var, Order]]) -> None:
+        """Each plan belongs to a `Cache`, or to a value that only products read."""
         self._owner = {var: cache for cache, orders in plans.items() for var in orders}
         self._orders = {var: plans[cache][var] for var, cache in self._owner.items()}
         self._broadcasts: dict[ir.Var, ir.Eqn] = {}
         self.obstacles: dict[Cache, ir.Eqn] = {}
 
-    def trace(self, jaxpr: ir.Jaxpr, inputs: Sequence[ir.Var], outputs: Sequence[ir.Var], at: ir.Eqn) -> ir.Jaxpr:
-        """The equations of `jaxpr`, from `inputs` to `outputs`, which both keep their own order."""
+    def trace(
+        self, eqns: Sequence[ir.Eqn], inputs: Sequence[ir.Var], outputs: Sequence[ir.Var], at: ir.Eqn
+    ) -> ir.Jaxpr:
+        """The equations, from `inputs` to `outputs`, which both keep their own order."""
         place = _Place(at, in_loop=False)
 
         def run(*args: Any) -> list[Any]:
             values = ir.Values({var: self._store(x, _natural(var), var, place) for var, x in zip(inputs, args)})
-            self._replay(jaxpr, values, in_loop=False)
+            self._replay(eqns, values, in_loop=False)
             return [self._fetch(values, var, _natural(var), place) for var in outputs]
 
         return ir.trace_at(at, run, inputs)
@@ -77,7 +80,7 @@ class Storage:
                 self.obstacles.setdefault(self._owner[var], eqn)
                 return
 
-    def _replay(self, jaxpr: ir.Jaxpr, values: ir.Values, *, in_loop: bool) -> None:
+    def _replay(self, eqns: Sequence[ir.Eqn], values: ir.Values, *, in_loop: bool) -> None:
         def rule(eqn: ir.Eqn) -> list[Any] | None:
             place = _Place(eqn, in_loop)
             if can_enter(eqn):
@@ -89,7 +92,7 @@ class Storage:
             with KV_CACHE.scope():
                 return self._apply(values, place)
 
-        values.replay(jaxpr.eqns, rule)
+        values.replay(eqns, rule)
 
     def _touches(self, eqn: ir.Eqn) -> bool:
         inside = (var for body in ir.bodies(eqn) for step in ir.walk(body.jaxpr) for var in step.outvars)
@@ -142,7 +145,7 @@ class Storage:
                 values[var] = self._store(constant, _natural(var), var, place)
             for var, layout, value in zip(jaxpr.invars, inputs, args):
                 values[var] = self._store(value, layout, var, place)
-            self._replay(jaxpr, values, in_loop=place.in_loop)
+            self._replay(jaxpr.eqns, values, in_loop=place.in_loop)
             return [self._fetch(values, atom, layout, place) for atom, layout in zip(jaxpr.outvars, outputs)]
 
         avals = [

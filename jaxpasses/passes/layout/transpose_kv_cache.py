@@ -75,7 +75,7 @@ class TransposeKVCache(Pass):
         inputs, outputs = ir.free_variables(graph.eqns), graph.order.escaping(nodes)
         while plans:
             storage = Storage(plans)
-            code = storage.trace(graph.jaxpr, inputs, outputs, loops[0])
+            code = storage.trace(graph.eqns, inputs, outputs, loops[0])
             if not storage.obstacles:
                 notes = [_describe(cache, orders[cache.var]) for cache, orders in plans.items()]
                 yield Offer(code, inputs, at=loops[0], replaces=nodes, outputs=outputs, notes=notes)

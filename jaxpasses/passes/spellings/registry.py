@@ -10,6 +10,13 @@ from jaxpasses.passes.spellings.convolutions.products_by_tap import products_by_
 from jaxpasses.passes.spellings.convolutions.shifted_products import shifted_products
 from jaxpasses.passes.spellings.convolutions.subpixels import subpixels
 from jaxpasses.passes.spellings.convolutions.sums_by_position import sums_by_position
+from jaxpasses.passes.spellings.functions.exact_remainder import exact_remainder
+from jaxpasses.passes.spellings.functions.power_by_roots import power_by_roots
+from jaxpasses.passes.spellings.indexing.updates_in_turn import updates_in_turn
+from jaxpasses.passes.spellings.matrices.cholesky_by_columns import cholesky_by_columns
+from jaxpasses.passes.spellings.matrices.elimination import elimination
+from jaxpasses.passes.spellings.matrices.outer_products import outer_products
+from jaxpasses.passes.spellings.matrices.substitution import substitution
 from jaxpasses.passes.spellings.pooling.gradient_to_winners import gradient_to_winners
 from jaxpasses.passes.spellings.pooling.pool_of_slices import pool_of_slices
 from jaxpasses.passes.spellings.squares_without_unit_axes import squares_without_unit_axes
@@ -28,4 +35,11 @@ SPELLINGS = (
     pool_of_slices,
     gradient_to_winners,
     squares_without_unit_axes,
+    elimination,
+    cholesky_by_columns,
+    substitution,
+    outer_products,
+    updates_in_turn,
+    power_by_roots,
+    exact_remainder,
 )

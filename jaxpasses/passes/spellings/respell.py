@@ -11,21 +11,20 @@ import dataclasses
 import functools
 from collections.abc import Hashable, Iterator, Sequence
 
-import jax
-
 from jaxpasses import ir
 from jaxpasses.analysis import memo
-from jaxpasses.analysis.copies import has_plain_arrays
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.passes.spellings.registry import SPELLINGS
 from jaxpasses.passes.spellings.spelling import Spelling
-from jaxpasses.rewriting import Hazard, Miss, Offer, Pass, Proposal, Rule, Site, alternatives
-from jaxpasses.rewriting.answers import Rewrite
+from jaxpasses.passes.spellings.tracing import legal_spellings, signature
+from jaxpasses.rewriting import Miss, Offer, Pass, Proposal, Rule, Site, alternatives
 from jaxpasses.targets import Gain, Target
 from jaxpasses.targets.gain import MIN_GAIN_OF_AN_ALTERNATIVE
+from jaxpasses.targets.model import kernels
 
 # Of the program's time. A spelling that would save less gets no missed remark.
 _NOTABLE_SHARE = 0.02
+_LEAST_SECONDS = 4e-6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,23 +60,14 @@ class Respell(Pass):
         # Only a CPU's slow kernels are known, and tracing takes time.
         if self.min_gain and not self.prefer and site.target.platform != "cpu":
             return None
-        offers = [offer for offer, _ in self._offers(eqn, site.graph)]
+        offers = [offer for offer, _ in self._offers(eqn, site.graph, site.target)]
         paying = [one for one in offers if not one.price or one.price(site.target).pays(self.min_gain)]
         return paying or _near_miss([one.price(site.target) for one in offers if one.price], site)
 
-    def _offers(self, eqn: ir.Eqn, graph: Graph) -> Iterator[tuple[Offer, ir.Jaxpr]]:
-        """Each comes with the code by which it was priced. That is traced once for all equations that are alike."""
-        known = memo.shared(_Priced)
-        for one in self._spellings:
-            if eqn.primitive.name not in one.primitives or not has_plain_arrays(eqn):
-                continue
-            if (rewrite := one.match(eqn, graph)) is None:
-                continue
-            key = one, graph.is_in_loop_or_branch, _signature(eqn), *(atom.aval for atom in rewrite.inputs)
-            if key not in known:
-                known[key] = _priced(one, rewrite, eqn, graph)
-            offer, code = known[key]
-            offer = dataclasses.replace(offer, fun=rewrite.fun, inputs=rewrite.inputs)
+    def _offers(self, eqn: ir.Eqn, graph: Graph, target: Target) -> Iterator[tuple[Offer, ir.Jaxpr]]:
+        is_tiny = self.min_gain and _is_tiny(eqn, graph, target)
+        spellings = [one for one in self._spellings if not is_tiny or one.shields or one.name in self.prefer]
+        for one, offer, code in legal_spellings(spellings, eqn, graph):
             if one.name in self.prefer:
                 yield dataclasses.replace(offer, price=None, growth=0), code
                 return
@@ -91,25 +81,21 @@ class Respell(Pass):
         if not any(eqn.primitive.name in one.primitives and not one.shields for one in self._spellings):
             return None
         known = memo.shared(_Fastest)
-        key = self, target, _signature(eqn)
+        key = self, target, signature(eqn)
         if key not in known:
             known[key] = None
             graph = Graph(alternatives.alone([eqn]), differentiable=False)
-            gains = [(one.price(target), code) for one, code in self._offers(graph.eqns[-1], graph) if one.price]
+            offers = self._offers(graph.eqns[-1], graph, target)
+            gains = [(one.price(target), code) for one, code in offers if one.price]
             if paying := [(gain.net, code) for gain, code in gains if gain.pays(self.min_gain)]:
                 known[key] = max(paying, key=lambda pair: pair[0])[1]
         return known[key]
 
 
-def _signature(eqn: ir.Eqn) -> Hashable:
-    return ir.operation_key(eqn), *(atom.aval for atom in eqn.invars)
-
-
-def _priced(one: Spelling, rewrite: Rewrite, eqn: ir.Eqn, graph: Graph) -> tuple[Offer, ir.Jaxpr]:
-    code = ir.trace_at(eqn, lambda *args: jax.tree.leaves(rewrite.fun(*args)), rewrite.inputs)
-    code = ir.flatten(code, differentiable=False)
-    hazards = Hazard.NO_DERIVATIVE | (Hazard.NONE if one.shields else Hazard.INDEXES)
-    return alternatives.priced(eqn, code, rewrite.inputs, f"{rewrite.remark} ({one.name})", graph, hazards), code
+def _is_tiny(eqn: ir.Eqn, graph: Graph, target: Target) -> bool:
+    """Whether nothing could repay the time to trace its spellings."""
+    as_written = target.as_written(graph.is_in_loop_or_branch)
+    return max(kernels.arithmetic(eqn, as_written), target.traffic([*eqn.invars, *eqn.outvars])) < _LEAST_SECONDS
 
 
 def _near_miss(gains: Sequence[Gain], site: Site) -> Miss | None:
@@ -117,10 +103,6 @@ def _near_miss(gains: Sequence[Gain], site: Site) -> Miss | None:
     if best is None or best.net <= 0 or site.share_of_program(best.net) < _NOTABLE_SHARE:
         return None
     return Miss(f"another spelling is estimated at only {best.saving / best.cost:.1f}x its speed, too close to trust")
-
-
-class _Priced(dict[Hashable, tuple[Offer, ir.Jaxpr]]):
-    """The spellings that have been traced in one lowering."""
 
 
 class _Fastest(dict[Hashable, ir.Jaxpr | None]):

@@ -13,8 +13,10 @@ from jaxpasses import ir
 from jaxpasses.analysis import families
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.views import Step
+from jaxpasses.context import Context
+from jaxpasses.passes.workarounds.small_calls import SmallCalls
 from jaxpasses.passes.workarounds.sums import RepairSums
-from jaxpasses.rewriting.offers import Offer
+from jaxpasses.rewriting.offers import Note, Offer
 from jaxpasses.rewriting.passes import Pass
 from jaxpasses.rewriting.rules import Rule, Site
 from jaxpasses.targets import Target
@@ -33,6 +35,10 @@ class Repairs(Pass):
         if releases.merges_windows_unclamped():
             rules.append(Rule({"dynamic_slice", "gather"}, _clamp_nested_windows))
         return rules
+
+    def _rewrite(self, jaxpr: ir.Jaxpr, context: Context) -> tuple[ir.Jaxpr, list[Note]]:
+        repaired, notes = super()._rewrite(jaxpr, context)
+        return SmallCalls().rewrite(repaired, context), notes
 
 
 def _clamp_nested_windows(site: Site) -> Iterator[Offer]:

@@ -57,8 +57,11 @@ _TO_ROUND_EACH_STEP, _TO_ELIMINATE = 200, 120
 # For each place in a window: to combine it, and to follow which place wins.
 _TO_POOL, _TO_FIND_A_WINNER = 6, 16
 _BYTES_TO_INDEX_AN_AXIS = 7
-# On a CPU, an operation with a stretched operand takes at least so long. Along a short last axis it is not vectorized.
-_STRETCHED, _STRETCHED_AND_SHORT = 2, 40 if releases.repeats_what_is_stretched() else 14
+# On a CPU, an operation with a stretched operand takes at least so long.
+# A comparison along a short last axis is not vectorized.
+_STRETCHED, _COMPARED_AND_SHORT = 2, 40 if releases.repeats_what_is_stretched() else 14
+# There, a large reduction is not vectorized beside a last axis that is shorter than a vector. For each element:
+_TO_REDUCE_BESIDE_A_SHORT_AXIS, _LARGE_REDUCTION = 14, 4096
 # A CPU calls `fmod` for each float.
 _FLOAT_REMAINDER = 100
 # To convert a narrow float on its way from memory or to it.
@@ -77,7 +80,10 @@ _FACTORIZATIONS = {
 }
 # On a CPU, to call LAPACK for one matrix, and to begin one product of a batch.
 _TO_CALL_LAPACK = 2000
-_TO_BEGIN_A_PRODUCT = 8000 if releases.starts_batched_products_slowly() else 200
+_TO_BEGIN_A_PRODUCT = 8000 if releases.slows_narrow_products() else 200
+_TO_BEGIN_A_TINY_PRODUCT, TINY_SIDE = 150, 3
+# For each element of a tall matrix: to sum down its columns, along its rows with a vector, and with a matrix.
+_TO_READ_TALL = (24, 6, 60) if releases.slows_narrow_products() else (10, 0, 0)
 # For each element and each halving of their number.
 _SORT, _FFT = 200, 3
 # To look up one index, and to move one element that does not follow the last in memory.
@@ -107,6 +113,8 @@ def arithmetic(eqn: ir.Eqn, target: Rates) -> float:
         return sorting(operand, eqn.params["axis"], target)
     if name in families.CUMULATIVE or name in ("argmax", "argmin"):
         return _along_an_axis(eqn, target)
+    if name in ("reduce_sum", "reduce_max", "reduce_min") and is_beside_a_short_axis(operand, target):
+        return target.element * _TO_REDUCE_BESIDE_A_SHORT_AXIS * ir.size(operand)
     if name in _WEIGHTS:
         return target.element * _WEIGHTS[name] * ir.size(operand)
     if name in families.WINDOWS:
@@ -120,7 +128,7 @@ def arithmetic(eqn: ir.Eqn, target: Rates) -> float:
     if name == "conv_general_dilated" and target.platform == "cpu":
         return convolutions.on_cpu(ir.Convolution.of(eqn), target)
     if name in ("dot_general", "conv_general_dilated"):
-        return 2 * flop_of(eqn, target) * ir.count(extent(eqn)) + _beginning_products(eqn, target)
+        return 2 * flop_of(eqn, target) * ir.count(extent(eqn)) + _narrow_products(eqn, target)
     if name in families.FACTORIZATIONS:
         return _factorizing(eqn, target)
     if name == "sort":
@@ -142,10 +150,20 @@ def _elementwise(eqn: ir.Eqn, target: Rates) -> float:
     elif name == "polynomial":
         weight *= len(eqn.invars)
     if target.platform == "cpu" and any(1 < ir.size(atom) < ir.size(result) for atom in eqn.invars):
-        last = [size for size in ir.shape(result) if size != 1][-1]
-        weight = max(weight, _STRETCHED_AND_SHORT if ir.count([last]) <= _VECTOR else _STRETCHED)
+        is_slow = ir.has_dtype(result, jnp.bool_) and _last_axis(result) <= _VECTOR
+        weight = max(weight, _COMPARED_AND_SHORT if is_slow else _STRETCHED)
     work = target.element * weight * _width(result) * max(ir.size(result), _VECTOR)
     return work + (_KERNELS_TO_CONVERGE * target.kernel if name in _ITERATIVE else 0.0)
+
+
+def is_beside_a_short_axis(operand: ir.Atom, target: Rates) -> bool:
+    if target.platform != "cpu" or ir.size(operand) < _LARGE_REDUCTION or not ir.has_dtype(operand, jnp.floating):
+        return False
+    return _last_axis(operand) < _VECTOR
+
+
+def _last_axis(atom: ir.Atom) -> int:
+    return ir.count([size for size in ir.shape(atom) if size != 1][-1:])
 
 
 def _along_an_axis(eqn: ir.Eqn, target: Rates) -> float:
@@ -168,14 +186,31 @@ def _pooling(eqn: ir.Eqn, target: Rates) -> float:
     return target.element * (_TO_FIND_A_WINNER if is_slow else _TO_POOL) * window * ir.size(eqn.outvars[0])
 
 
-def _beginning_products(product: ir.Eqn, target: Rates) -> float:
-    """A batch of matrices is multiplied one by one. Products with vectors take another path."""
+def _narrow_products(product: ir.Eqn, target: Rates) -> float:
     if target.platform != "cpu":
         return 0.0
+    return _beginning_products(product, target) + sum(reading_tall(product, side, target) for side in (0, 1))
+
+
+def reading_tall(product: ir.Eqn, side: int, target: Rates) -> float:
+    """The time that it adds to a product if an operand is a matrix of many rows and a few columns."""
+    matrix, other = product.invars[side], product.invars[1 - side]
+    summed, batch = (axes[side] for axes in product.params["dimension_numbers"])
+    if batch or len(ir.shape(matrix)) != 2 or len(summed) != 1 or not is_beside_a_short_axis(matrix, target):
+        return 0.0
+    down_columns, along_rows, with_a_matrix = _TO_READ_TALL
+    weight = down_columns if 0 in summed else with_a_matrix if ir.size(other) > depth(product) else along_rows
+    return target.element * weight * ir.size(matrix)
+
+
+def _beginning_products(product: ir.Eqn, target: Rates) -> float:
+    """A batch of matrices is multiplied one by one. Products with vectors take another path."""
     _, (batch_axes, _) = product.params["dimension_numbers"]
     batch = ir.count(ir.shape(product.invars[0])[axis] for axis in batch_axes)
     are_matrices = all(ir.size(operand) > batch * depth(product) for operand in product.invars)
-    return (batch - 1) * _TO_BEGIN_A_PRODUCT * target.element if are_matrices else 0.0
+    sides = depth(product), *(ir.size(operand) / max(batch * depth(product), 1) for operand in product.invars)
+    each = _TO_BEGIN_A_TINY_PRODUCT if max(sides) <= TINY_SIDE else _TO_BEGIN_A_PRODUCT
+    return (batch - 1) * each * target.element if are_matrices else 0.0
 
 
 def _factorizing(eqn: ir.Eqn, target: Rates) -> float:

@@ -62,8 +62,11 @@ def repeats_what_is_stretched() -> bool:
     return _RELEASE < (0, 12)
 
 
-def starts_batched_products_slowly() -> bool:
-    """Whether each product of a batch of tiny matrices takes half a microsecond. Seen on 0.10.2, and not on 0.12.2."""
+def slows_narrow_products() -> bool:
+    """Whether each product of a batch of tiny matrices takes half a microsecond, and a row of a tall one 10 ns.
+
+    Seen on 0.10.2, and not on 0.12.2.
+    """
     return _RELEASE < (0, 12)
 
 

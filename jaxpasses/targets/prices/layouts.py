@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from jaxpasses import ir
 from jaxpasses.analysis import families
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.views import View
 from jaxpasses.targets.gain import Gain
-from jaxpasses.targets.model import fusion, releases
+from jaxpasses.targets.model import fusion, kernels, releases
 from jaxpasses.targets.model.target import Target
 
 # A cache that comes from the caller is transposed on the way in and out, which this many reads repay.
@@ -106,3 +108,9 @@ def _is_slower_in_place(operand: ir.Atom) -> bool:
     if ir.dtype(operand).name == "bfloat16" and releases.slows_short_rows_of_bfloat16():
         return 2 * ir.count(ir.shape(operand)[-1:]) < _SHORTEST_ROW_OF_BFLOAT16
     return ir.dtype(operand).name == "float16"
+
+
+def storing_by_columns(matrix: ir.Var, products: Sequence[tuple[ir.Eqn, int, int]], target: Target) -> Gain:
+    """`products` has each with the side on which it reads the matrix, and how often it runs."""
+    saving = sum(runs * kernels.reading_tall(product, side, target) for product, side, runs in products)
+    return Gain(saving, 2 * (target.copying([matrix]) + kernels.STRIDED * target.element * ir.size(matrix)))

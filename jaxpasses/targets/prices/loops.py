@@ -154,3 +154,14 @@ def not_copying(buffer: ir.Atom, copies: int, added: float, target: Target) -> G
     if kernels.is_never_in_place(buffer, target):
         return Gain(0.0, added)
     return Gain(copies * (target.kernel + 2 * target.traffic([buffer])), added)
+
+
+# Of the program's time.
+LEAST_SHARE_TO_FUSE = 0.05
+
+
+def fusing(loop: ir.Jaxpr, code: ir.Jaxpr, target: Target) -> Gain:
+    """One kernel saves all starts. It runs on one core, and its own work may take up to twice as long."""
+    before = target.at_worst.timing(loop).of_body
+    work = target.at_worst.in_chunks.work(code, code.eqns)
+    return Gain(before - work, work)

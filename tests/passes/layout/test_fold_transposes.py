@@ -1,6 +1,6 @@
 import jax.numpy as jnp
 import pytest
-from helpers import assert_agree, count, find, normal, refusal, rewritten
+from helpers import assert_agree, count, find, names, normal, refusal, rewritten
 from jax import lax
 
 from jaxpasses import ir
@@ -68,3 +68,26 @@ def test_a_large_operand_that_xla_transposes_is_copied_by_rows(spec, swaps):
         assert_agree(FOLD, fun, args)
     else:
         refusal(FOLD, fun, *args)
+
+
+def descent(use):
+    def fun(x, y):
+        def step(_, w):
+            return lax.cond(w[0] < 9, lambda: w - 1e-5 * (x @ w - y) @ x + use(x), lambda: w)
+
+        return lax.fori_loop(0, 20, step, jnp.zeros(3))
+
+    return fun
+
+
+def test_a_tall_matrix_is_stored_by_its_columns_before_a_loop():
+    args = normal(0, 20_000, 3), normal(1, 20_000)
+    after = rewritten(FoldTransposes(), descent(lambda x: 0), *args)
+    assert all((3, 20_000) in map(ir.shape, dot.invars) for dot in find(after, "dot_general"))
+    assert count(after, "transpose") == names(after).count("transpose") == 1
+    assert_agree(FoldTransposes(), descent(lambda x: 0), args)
+
+
+@pytest.mark.parametrize(("rows", "use"), [(20_000, lambda x: x[5]), (100, lambda x: 0)], ids=["other reader", "short"])
+def test_another_matrix_keeps_its_order(rows, use):
+    refusal(FoldTransposes(), descent(use), normal(0, rows, 3), normal(1, rows))

@@ -1,0 +1,1 @@
+"""Keep each position of a short axis in an array of its own."""

@@ -1,0 +1,1 @@
+"""Spellings of elementwise functions for which XLA calls the C library."""

@@ -1,0 +1,1 @@
+"""Spellings of gathers and scatters."""

@@ -1,0 +1,1 @@
+"""Spellings of small linear algebra."""

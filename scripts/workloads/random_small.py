@@ -23,7 +23,7 @@ STEPS = {
     "squash": lambda v, m: (jnp.sin(v), jnp.tanh(m)),
     "softmax": lambda v, m: (jax.nn.softmax(v), m),
     "power": lambda v, m: (v * (v @ v + 1) ** -1.5, m),
-    "wrap": lambda v, m: (jnp.sin(jnp.mod(5 * v, 2 * np.pi)), m),
+    "wrap": lambda v, m: (jnp.sin(jnp.mod(v + 9, 2 * np.pi)), m),
     "solve": lambda v, m: (jnp.linalg.solve(_steady(m), v), m),
     "invert": lambda v, m: (v, jnp.linalg.inv(_steady(m))),
     "whiten": lambda v, m: (jax.scipy.linalg.solve_triangular(jnp.linalg.cholesky(_steady(m)), v, lower=True), m),

@@ -31,7 +31,7 @@ _COMBINERS: dict[str, Callable[[Any, Any], Any]] = {
 _DTYPES = jnp.float32, jnp.float64, jnp.integer, jnp.bool_
 _CLAMPING = lax.GatherScatterMode.CLIP, lax.GatherScatterMode.PROMISE_IN_BOUNDS
 # These take no operand that is stretched.
-_OF_EQUAL_SHAPES = frozenset({"clamp", "polynomial", "select_n"})
+_OF_EQUAL_SHAPES = frozenset({"add_any", "clamp", "polynomial", "select_n"})
 
 
 def has_rule(eqn: ir.Eqn) -> bool:

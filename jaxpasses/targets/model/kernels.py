@@ -59,7 +59,7 @@ _TO_POOL, _TO_FIND_A_WINNER = 6, 16
 _BYTES_TO_INDEX_AN_AXIS = 7
 # On a CPU, an operation with a stretched operand takes at least so long.
 # A comparison along a short last axis is not vectorized.
-_STRETCHED, _COMPARED_AND_SHORT = 2, 40 if releases.repeats_what_is_stretched() else 14
+_STRETCHED, _COMPARED_AND_SHORT = 2, 40 if releases.fuses_across_barriers() else 14
 # There, a large reduction is not vectorized beside a last axis that is shorter than a vector. For each element:
 _TO_REDUCE_BESIDE_A_SHORT_AXIS, _LARGE_REDUCTION = 14, 4096
 # A CPU calls `fmod` for each float.

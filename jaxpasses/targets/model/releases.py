@@ -54,8 +54,8 @@ def _is_square(eqn: ir.Eqn) -> bool:
     return name == "square" or (name == "integer_pow" and eqn.params["y"] == 2)
 
 
-def repeats_what_is_stretched() -> bool:
-    """Whether even a barrier lets a value be computed again for each place that it is broadcast to.
+def fuses_across_barriers() -> bool:
+    """Whether even a barrier lets a value be computed again for each reader, and each place that it is stretched to.
 
     Seen on 0.10.2, and not on 0.12.2.
     """

@@ -15,12 +15,17 @@ LEAST_ELEMENTS = 256
 MOST_FUSED = 128
 # A region that takes less of the program's time gets no missed remark.
 NOTABLE_SHARE = 0.1
+# In cheap elementwise operations, for each element.
+_TO_INTERLEAVE = 8
 
 
 def splitting(original: ir.Jaxpr, code: ir.Jaxpr, target: Target) -> Gain:
     before, after = (target.at_worst.timing(one).of_body + _repeating(one, target) for one in (original, code))
     scratch = target.timing(code).scratch - target.timing(original).scratch
-    return Gain(before, after + target.allocating(scratch))
+    joined = [eqn.outvars[0] for eqn in code.eqns if eqn.primitive.name == "stack" and eqn.params["axis"]]
+    return Gain(
+        before, after + target.allocating(scratch) + _TO_INTERLEAVE * target.element * sum(map(ir.size, joined))
+    )
 
 
 def _repeating(jaxpr: ir.Jaxpr, target: Target) -> float:

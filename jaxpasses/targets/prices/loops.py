@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from jaxpasses import ir
 from jaxpasses.analysis import axes, families
+from jaxpasses.analysis.marks import is_fallback
 from jaxpasses.targets.gain import Gain
 from jaxpasses.targets.model import kernels
 from jaxpasses.targets.model.target import Target, hoisted_time
@@ -158,10 +159,19 @@ def not_copying(buffer: ir.Atom, copies: int, added: float, target: Target) -> G
 
 # Of the program's time.
 LEAST_SHARE_TO_FUSE = 0.05
+# In cheap elementwise operations, for each element in such a kernel.
+_TO_COMPUTE_ALONE = 4
 
 
 def fusing(loop: ir.Jaxpr, code: ir.Jaxpr, target: Target) -> Gain:
-    """One kernel saves all starts. It runs on one core, and its own work may take up to twice as long."""
+    """One kernel saves all starts. It runs on one core, and XLA's older code generator vectorizes less."""
     before = target.at_worst.timing(loop).of_body
-    work = target.at_worst.in_chunks.work(code, code.eqns)
+    work = target.at_worst.in_chunks.work(code, code.eqns) + target.element * _TO_COMPUTE_ALONE * _results(code)
     return Gain(before - work, work)
+
+
+def _results(jaxpr: ir.Jaxpr) -> float:
+    """How many elements a body computes, in all its trips."""
+    eqns = [eqn for eqn in jaxpr.eqns if not is_fallback(eqn)]
+    own = sum(ir.size(eqn.outvars[0]) for eqn in eqns if eqn.primitive.name in families.ELEMENTWISE)
+    return own + sum(ir.trip_count(eqn) * _results(body.jaxpr) for eqn in eqns for body in ir.bodies(eqn))

@@ -13,10 +13,16 @@ from spelled import assert_alike
 
 from jaxpasses import explain, optimize, passes
 from jaxpasses.analysis.marks import is_fallback
+from jaxpasses.targets.model import releases
 
 WRITTEN_OUT = passes.Respell(prefer=["elimination", "cholesky_by_columns", "substitution"])
 FORMS = {"arrays": [WRITTEN_OUT], "entries": [WRITTEN_OUT, passes.SplitShortAxes(min_gain=0)]}
 each_form = pytest.mark.parametrize("form", FORMS)
+
+
+@pytest.fixture(autouse=True)
+def at_every_size(monkeypatch):
+    monkeypatch.setattr(releases, "fuses_across_barriers", lambda: False)
 
 
 def conditioned(condition, size, count=400):

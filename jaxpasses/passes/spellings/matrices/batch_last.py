@@ -15,15 +15,15 @@ from jaxpasses.analysis.marks import STORED
 from jaxpasses.emit.doubts import unless_doubted
 
 # Beyond this many rows, LAPACK is as fast.
-MOST_ROWS = 10
+MOST_ROWS = 8
 # A pivot is in doubt if so many roundings could make it.
 _ROUNDINGS = 32
 _MATRICES_OF_A_CHUNK = 64
 
 
-def is_small_square(matrices: ir.Atom) -> bool:
+def is_small_square(matrices: ir.Atom, most_rows: int = MOST_ROWS) -> bool:
     *_, rows, columns = ir.shape(matrices)
-    return rows == columns <= MOST_ROWS and ir.has_dtype(matrices, jnp.float32, jnp.float64)
+    return rows == columns <= most_rows and ir.has_dtype(matrices, jnp.float32, jnp.float64)
 
 
 def stored(values: Any) -> Any:

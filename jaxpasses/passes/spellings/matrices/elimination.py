@@ -12,6 +12,7 @@ from jax import lax
 from jaxpasses import ir
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.passes.spellings.matrices.batch_last import (
+    MOST_ROWS,
     batch_first,
     batch_last,
     checked,
@@ -21,15 +22,17 @@ from jaxpasses.passes.spellings.matrices.batch_last import (
 )
 from jaxpasses.passes.spellings.spelling import Example, spelling
 from jaxpasses.rewriting.answers import Rewrite
+from jaxpasses.targets.model import releases
 
 
 def _factors(x: Any) -> Any:
     return lax.linalg.lu(dominant(x).astype(jnp.result_type(x, jnp.float32)))
 
 
-@spelling("lu", examples=[Example(_factors, [(2000, 3, 3)]), Example(_factors, [(2, 100, 6, 6)])])
+@spelling("lu", examples=[Example(_factors, [(2000, 3, 3)]), Example(_factors, [(2, 100, 4, 4)])])
 def elimination(eqn: ir.Eqn, graph: Graph) -> Rewrite | None:
-    if not is_small_square(eqn.invars[0]):
+    # Where XLA repeats the swaps of rows in every later step, more than four rows take too long.
+    if not is_small_square(eqn.invars[0], 4 if releases.fuses_across_barriers() else MOST_ROWS):
         return None
     return Rewrite(functools.partial(_factorize, eqn), eqn.invars, "this LU factorization is written out")
 

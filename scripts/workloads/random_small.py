@@ -58,7 +58,7 @@ class Small:
     def __call__(self, v, m):
         if not self.has_gradient:
             return self._run(v, m)
-        return jax.grad(lambda *args: sum(jnp.square(x).sum() for x in self._run(*args)), (0, 1))(v, m)
+        return jax.grad(lambda *args: sum(jnp.sin(x + 1).sum() for x in self._run(*args)), (0, 1))(v, m)
 
     def arguments(self, rng):
         v = (*[self.lanes] * bool(self.lanes), self.size)
@@ -70,5 +70,8 @@ def draw(rng):
     trips = int(rng.choice([0, 0, 20, 500]))
     lanes = int(rng.choice({0: [500, 5000, 50_000], 20: [30, 300, 3000], 500: [0, 0, 4, 30]}[trips]))
     steps = tuple(map(str, rng.choice(list(STEPS), rng.integers(1, 5))))
+    # On two cores, JAX 0.10.2 hangs if LAPACK is given two large batches at once.
+    if jax.__version_info__ < (0, 11) and not {"solve", "invert", "whiten", "determinant"}.isdisjoint(steps):
+        lanes = min(lanes, 500)
     dtype = str(rng.choice(["float32"] * 3 + ["float64"]))
     return Small(steps, int(rng.choice([2, 3, 3, 4, 6, 10])), lanes, trips, bool(rng.random() < 0.3), dtype)

@@ -157,7 +157,7 @@ def _elementwise(eqn: ir.Eqn, target: Rates) -> float:
 
 
 def is_beside_a_short_axis(operand: ir.Atom, target: Rates) -> bool:
-    if target.platform != "cpu" or ir.size(operand) < _LARGE_REDUCTION or not ir.has_dtype(operand, jnp.floating):
+    if target.platform != "cpu" or ir.size(operand) < _LARGE_REDUCTION or not ir.has_dtype(operand, jnp.float32):
         return False
     return _last_axis(operand) < _VECTOR
 

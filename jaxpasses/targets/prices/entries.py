@@ -10,7 +10,7 @@ LONGEST_SHORT_AXIS = 4
 # Of one array.
 MOST_ENTRIES = 32
 # The long axes must hold at least so many.
-LEAST_ELEMENTS = 256
+LEAST_ELEMENTS = 1000
 # How many operations XLA may fuse into one entry.
 MOST_FUSED = 128
 # A region that takes less of the program's time gets no missed remark.

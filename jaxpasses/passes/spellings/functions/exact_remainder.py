@@ -20,11 +20,13 @@ from jaxpasses.rewriting.answers import Rewrite
 
 # Beyond this size of the divisor, or its reciprocal, a step could overflow or lose bits.
 _LIMIT = 2.0**60
+# For fewer, the test of their range takes as long as `fmod` does for a small quotient.
+_LEAST_ELEMENTS = 8192
 
 
 @spelling("rem", examples=[Example(lambda x: 100 * x % 7.3, [(100_000,)]), Example(jnp.fmod, [(100_000,), (1,)])])
 def exact_remainder(eqn: ir.Eqn, graph: Graph) -> Rewrite | None:
-    if not ir.has_dtype(eqn.outvars[0], jnp.float32, jnp.float64):
+    if not ir.has_dtype(eqn.outvars[0], jnp.float32, jnp.float64) or ir.size(eqn.outvars[0]) < _LEAST_ELEMENTS:
         return None
     return Rewrite(_remainder, eqn.invars, "this remainder is taken without a call to fmod")
 

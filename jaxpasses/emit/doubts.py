@@ -10,11 +10,22 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxpasses import ir
 from jaxpasses.analysis.marks import DOUBTED, UNLESS_DOUBTED, is_doubt
 from jaxpasses.emit.attempts import Outcome, or_else
+
+
+def all_of(flags: Any) -> Any:
+    """As `all`. XLA vectorizes a sum of floats, and not that."""
+    return jnp.where(flags, np.float32(0), np.float32(1)).sum() == 0
+
+
+def either(is_sure: Any, fast: Callable[[], Any], original: Callable[[], Any]) -> Any:
+    """For a test that comes first."""
+    return lax.cond(is_sure, fast, DOUBTED.scope()(original))
 
 
 def unless_doubted(outcome: Outcome, original: Callable[[], list[Any]]) -> list[Any]:

@@ -8,13 +8,16 @@ from collections.abc import Callable
 import jax
 from jax.extend import core
 
-from jaxpasses.ir import equinox, read
+from jaxpasses.ir import equinox, private, read
 from jaxpasses.ir.bodies import CALLS, bodies, rewrite_everywhere
-from jaxpasses.ir.build import Builder, assemble, constants
+from jaxpasses.ir.build import Builder, assemble, constants, trace_at
 from jaxpasses.ir.dead_code import drop_dead_code
 from jaxpasses.ir.read import Eqn, Jaxpr
 
-_MAY_CALL = CALLS | {"cond", "custom_linear_solve", "optimized"} | equinox.EXPANDED
+_SAMPLERS = frozenset({"random_gamma", "random_poisson"})
+# Fewer draws leave no lanes to drop.
+_LEAST_DRAWS = 4096
+_MAY_CALL = CALLS | {"cond", "custom_linear_solve", "optimized"} | equinox.EXPANDED | _SAMPLERS
 
 # Each pass asks again for the flat form, mostly of a program that the last one left alone.
 _FLAT: dict[bool, weakref.WeakSet[Jaxpr]] = {False: weakref.WeakSet(), True: weakref.WeakSet()}
@@ -37,6 +40,8 @@ def plain_body(eqn: Eqn, *, differentiable: bool = False) -> Jaxpr | None:
         return _solver(eqn)
     if eqn.primitive.name in equinox.EXPANDED and not differentiable:
         return equinox.expanded(eqn)
+    if eqn.primitive.name in _SAMPLERS and not differentiable:
+        return _sampling(eqn)
     if eqn.params.get("branches_platforms") == (("mosaic",), None) and not differentiable:
         return _outside_pallas(eqn)
     plain = _is_plain_call(eqn) or (not differentiable and _only_steers_derivatives(eqn))
@@ -98,6 +103,16 @@ def _solver(eqn: Eqn) -> Jaxpr:
     invars[first : first + counts.solve] = solve.invars[: counts.solve]
     invars[sum(counts) :] = solve.invars[counts.solve :]
     return assemble(invars, solve.outvars, solve.eqns, solve, consts=constants(solve))
+
+
+def _sampling(eqn: Eqn) -> Jaxpr | None:
+    """The loops of a rejection sampler, which run on all draws until the last is accepted."""
+    (key, parameter), sampler = eqn.invars, private.sampler(eqn.primitive.name)
+    is_plain = all(read.is_unsharded(x) and read.has_static_shape(x) and not read.varying_axes(x) for x in eqn.invars)
+    if not sampler or not is_plain or str(read.dtype(key)) != "key<fry>" or read.size(parameter) < _LEAST_DRAWS:
+        return None
+    options = {name: value for name, value in eqn.params.items() if name != "out_sharding"}
+    return trace_at(eqn, lambda *args: [sampler(*args, **options)], eqn.invars, lower=True)
 
 
 def _outside_pallas(eqn: Eqn) -> Jaxpr:

@@ -32,6 +32,7 @@ key_reuse_signatures = _find("jax.experimental.key_reuse._core", "key_reuse_sign
 register_discharge_rule = _find("jax._src.state.discharge", "register_discharge_rule")
 PALLAS_COSTS = "jax._src.pallas.cost_estimate"
 
+_SAMPLERS = "jax._src.random.core"
 _batched_device_put = _find("jax._src.interpreters.pxla", "batched_device_put")
 
 
@@ -91,6 +92,14 @@ def numpy_internals() -> tuple[Any, tuple[Any, str], tuple[Any, str]]:
     search = "searchsorted_via_expand" if hasattr(hijax, "searchsorted_via_expand") else "searchsorted"
     convolution = _find("jax._src.lax.convolution"), "conv_general_dilated"
     return _find("jax._src.numpy.lax_numpy"), (hijax, search), convolution
+
+
+def sampler(name: str) -> Callable[..., Any] | None:
+    """What JAX traces to lower a primitive that draws by rejection. No other code could promise the same draws."""
+    if name == "random_poisson":
+        return _find(_SAMPLERS, "_poisson_impl_local")
+    gamma = _find(_SAMPLERS, "_gamma_impl_local", "_gamma_impl")
+    return gamma and functools.partial(gamma, use_vmap=True)
 
 
 def costs_without_a_device(compiled: Any) -> dict[str, float]:

@@ -472,6 +472,57 @@ def reaction_diffusion():
     return Workload(lambda u: lax.fori_loop(0, 50, step, u), (random(256, 256) / 9,))
 
 
+def gaussian_densities():
+    """The gradient of the likelihood of 20,000 points in three dimensions, each with its own covariance."""
+
+    def loss(factors, points):
+        covariances = factors @ factors.mT + jnp.eye(3)
+        return jax.scipy.stats.multivariate_normal.logpdf(points, jnp.zeros(3), covariances).sum()
+
+    return Workload(jax.grad(loss), (random(20_000, 3, 3), random(20_000, 3)))
+
+
+def periodic_forces():
+    """Soft repulsion between all pairs of 1,000 particles in a periodic box."""
+
+    def energy(x):
+        gaps = jnp.mod(x[:, None] - x + 2, 4) - 2
+        return ((jnp.square(gaps).sum(-1) + 0.5) ** -1.5).sum()
+
+    return Workload(jax.grad(energy), (random(1000, 3),))
+
+
+def tracking():
+    """A Kalman filter with three states, all observed, over 2,000 steps."""
+
+    def fun(motion, observations):
+        def step(state, seen):
+            mean, spread = motion @ state[0], motion @ state[1] @ motion.T + jnp.eye(3) / 10
+            gain = jnp.linalg.solve(spread + jnp.eye(3), spread).T
+            return (mean + gain @ (seen - mean), spread - gain @ spread), mean
+
+        return lax.scan(step, (jnp.zeros(3), jnp.eye(3)), observations)[1]
+
+    return Workload(fun, (random(3, 3) / 3, random(2000, 3)))
+
+
+def bootstrap():
+    """The medians of 20 resamples of 10,000 values, and the order of the values."""
+
+    def fun(key, x):
+        return jnp.median(jax.random.choice(key, x, (20, len(x))), 1), jnp.argsort(x)
+
+    return Workload(fun, (KEY, random(10_000)))
+
+
+def beta_draws():
+    return Workload(lambda key, a: jax.random.beta(key, a, 2.0), (KEY, 1 + jnp.exp(random(30_000))))
+
+
+def table_lookup():
+    return Workload(lambda x, y: jnp.interp(x, jnp.linspace(-5, 5, 2000), y), (random(300_000), random(2000)))
+
+
 GROUPS = {
     "branches": [nested_choices, gated_gradient, optax_multisteps, craftax_one_world],
     "grouping": [chained_conds, unused_by_two_conds, cond_in_a_loop],
@@ -482,5 +533,7 @@ GROUPS = {
     "attention": [banded_gradient, padded_sentences, sampling_without_cache],
     "decode": [flax_decode, flax_decode_bfloat16, one_step_per_call, restacked_caches, scanned_layers, distilgpt2],
     "kernels": [mobilenet_step, unet_step, reaction_diffusion],
+    "small": [gaussian_densities, periodic_forces, tracking],
+    "draws": [bootstrap, beta_draws, table_lookup],
     "neutral": [optax_adam, cartpole, warm_call],
 }

@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxpasses import ir
 from jaxpasses.analysis.graph import Graph
+from jaxpasses.passes.loops.draws_ahead import draw_ahead
 from jaxpasses.passes.loops.repeated_rows import read_once, write_once
 from jaxpasses.passes.loops.summed_cotangents import sum_first
 from jaxpasses.rewriting import Miss, Note, Offer, Pass, Proposal, Rule, Site
@@ -21,7 +22,7 @@ from jaxpasses.targets.prices import loops
 
 @dataclasses.dataclass(frozen=True)
 class HoistInvariants(Pass):
-    """Do once the invariant work of an inner scan over stacked layers, and that of a backward pass.
+    """Do once the invariant work of an inner scan over stacked layers, that of a backward pass, and small draws.
 
     Attributes:
         min_gain: The repeated work must take this many times what keeping its results does.
@@ -38,6 +39,7 @@ class HoistInvariants(Pass):
             Rule.for_each({"scan"}, read_once, min_gain=self.min_gain),
             Rule.for_each(ir.LOOPS, _out_of_inner_scans, min_gain=self.min_gain),
             Rule.for_each({"scan"}, sum_first, min_gain=self.min_gain),
+            Rule.for_each({"scan"}, draw_ahead, min_gain=self.min_gain),
         ]
 
 

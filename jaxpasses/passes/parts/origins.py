@@ -4,19 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import jax
-import numpy as np
 from jax import lax
 
 from jaxpasses import ir
 from jaxpasses.analysis.counting import count_of
 from jaxpasses.analysis.demand.spans import Origin, Part, Span
+from jaxpasses.analysis.folding import folded
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.views import Step
 
 _MODES = lax.GatherScatterMode.CLIP, lax.GatherScatterMode.FILL_OR_DROP, lax.GatherScatterMode.PROMISE_IN_BOUNDS
-# Indices that take more equations than this are not worked out ahead of time.
-_LONGEST_FOLDING = 32
 
 
 def windows(whole: ir.Atom, starts: Sequence[ir.Atom], sizes: Sequence[int], graph: Graph) -> dict[int, Span]:
@@ -36,7 +33,7 @@ def indexed_part(eqn: ir.Eqn, graph: Graph, *, folds: bool = False) -> Part | No
     spans = {axis: Span(count, 0, size) for axis, (count, size) in enumerate(zip(counts, sizes))}
     for axis, dim in zip(indexing.batched, indexing.partners):
         spans[axis] = _span(counts[axis], 1, Origin(indices, None, 0, counts[axis] - 1, (dim,), counts_from=0))
-    known = _folded(indices, graph) if folds else None
+    known = folded(indices, graph) if folds else None
     for column, axis in enumerate(indexing.indexed):
         source = _column(indices, column, graph)
         low, high = graph.range(source).low, graph.range(source).high
@@ -73,20 +70,3 @@ def _column(indices: ir.Var, column: int, graph: Graph) -> ir.Atom:
     if eqn is None or eqn.primitive.name != "concatenate" or len(eqn.invars) != ir.shape(indices)[-1]:
         return indices
     return eqn.invars[column] if all(ir.shape(atom)[-1] == 1 for atom in eqn.invars) else indices
-
-
-def _folded(indices: ir.Var, graph: Graph) -> np.ndarray | None:
-    if indices not in graph.constants:
-        return None
-    eqns = [graph.eqns[node] for node in sorted(graph.order.ancestors(graph.order.producers([indices])))]
-    constants = ir.constants(graph.jaxpr)
-    is_traced = any(isinstance(constants[var], jax.core.Tracer) for var in ir.free_variables(eqns, [indices]))
-    if is_traced or sum(map(ir.code_size, eqns)) > _LONGEST_FOLDING:
-        return None
-
-    def compute() -> jax.Array:
-        values = ir.Values(constants)
-        values.replay(eqns)
-        return values[indices]
-
-    return np.asarray(jax.jit(compute).lower().compile()())

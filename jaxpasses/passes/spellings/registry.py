@@ -12,6 +12,10 @@ from jaxpasses.passes.spellings.convolutions.subpixels import subpixels
 from jaxpasses.passes.spellings.convolutions.sums_by_position import sums_by_position
 from jaxpasses.passes.spellings.functions.exact_remainder import exact_remainder
 from jaxpasses.passes.spellings.functions.power_by_roots import power_by_roots
+from jaxpasses.passes.spellings.functions.straight_threefry import straight_threefry
+from jaxpasses.passes.spellings.indexing.few_bins import few_bins
+from jaxpasses.passes.spellings.indexing.gathered_updates import gathered_updates
+from jaxpasses.passes.spellings.indexing.running_rows import running_rows
 from jaxpasses.passes.spellings.indexing.updates_in_turn import updates_in_turn
 from jaxpasses.passes.spellings.matrices.cholesky_by_columns import cholesky_by_columns
 from jaxpasses.passes.spellings.matrices.elimination import elimination
@@ -19,6 +23,12 @@ from jaxpasses.passes.spellings.matrices.outer_products import outer_products
 from jaxpasses.passes.spellings.matrices.substitution import substitution
 from jaxpasses.passes.spellings.pooling.gradient_to_winners import gradient_to_winners
 from jaxpasses.passes.spellings.pooling.pool_of_slices import pool_of_slices
+from jaxpasses.passes.spellings.sorts.even_grid import even_grid
+from jaxpasses.passes.spellings.sorts.integer_keys import integer_keys
+from jaxpasses.passes.spellings.sorts.packed_pairs import packed_pairs
+from jaxpasses.passes.spellings.sorts.ranks_by_counting import ranks_by_counting
+from jaxpasses.passes.spellings.sorts.selection import selection
+from jaxpasses.passes.spellings.sorts.sorted_members import sorted_members
 from jaxpasses.passes.spellings.squares_without_unit_axes import squares_without_unit_axes
 
 SPELLINGS = (
@@ -42,4 +52,14 @@ SPELLINGS = (
     updates_in_turn,
     power_by_roots,
     exact_remainder,
+    straight_threefry,
+    selection,
+    integer_keys,
+    packed_pairs,
+    ranks_by_counting,
+    sorted_members,
+    even_grid,
+    running_rows,
+    gathered_updates,
+    few_bins,
 )

@@ -42,7 +42,8 @@ def signature(eqn: ir.Eqn) -> Hashable:
 
 
 def _priced(one: Spelling, rewrite: Rewrite, eqn: ir.Eqn, graph: Graph) -> tuple[Offer, ir.Jaxpr]:
-    code = ir.trace_at(eqn, lambda *args: jax.tree.leaves(rewrite.fun(*args)), rewrite.inputs)
+    with ir.standard_settings(graph.jaxpr):
+        code = ir.trace_at(eqn, lambda *args: jax.tree.leaves(rewrite.fun(*args)), rewrite.inputs)
     code = ir.flatten(code, differentiable=False)
     hazards = Hazard.NO_DERIVATIVE | (Hazard.NONE if one.shields else Hazard.INDEXES)
     if "cond" in ir.primitives_within(code):

@@ -45,6 +45,10 @@ class Fusion:
             var = eqn.invars[0]
         return var
 
+    def is_read_once(self, var: ir.Var) -> bool:
+        """Whether XLA would compute each element only once, if the value were made by fusible work."""
+        return len(self._kernels[var]) + (var in self._needed_in_memory) <= 1 and var not in self._reused
+
     def shrinks_unstored(self, var: ir.Var) -> bool:
         """Whether it is fused into kernels with smaller results, as a sum or a gather has."""
         return var in self.fused and all(ir.size(kernel.outvars[0]) < ir.size(var) for kernel in self._kernels[var])

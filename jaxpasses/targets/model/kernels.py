@@ -36,7 +36,7 @@ _WEIGHTS = {
     **dict.fromkeys(["igamma_grad_a", "regularized_incomplete_beta"], 2500),
     "random_gamma": 5000,
     **dict.fromkeys(["polygamma", "zeta"], 1000),
-    **dict.fromkeys(families.RANDOM, 50),
+    **dict.fromkeys(families.RANDOM, 70),
     **dict.fromkeys(families.CUMULATIVE, 50),
     **dict.fromkeys(["cummax", "cummin"], 100),
     "cumlogsumexp": 3000,
@@ -52,6 +52,8 @@ _WEIGHTS = {
 _WIDE_WEIGHTS = {"acos": 80, "asin": 80, "erf": 20}
 # The weights of running sums and of `argmax` hold from this length on. A shorter axis takes less.
 _LONG_AXIS = 16
+# On a CPU, a running sum takes this many times as long along another axis than the last.
+_ACROSS_ROWS = 2.2
 # For each element: to round a running sum of narrow floats at each step, and to solve a tridiagonal system.
 _TO_ROUND_EACH_STEP, _TO_ELIMINATE = 200, 120
 # For each place in a window: to combine it, and to follow which place wins.
@@ -86,6 +88,10 @@ _TO_BEGIN_A_TINY_PRODUCT, TINY_SIDE = 150, 3
 _TO_READ_TALL = (24, 6, 60) if releases.slows_narrow_products() else (10, 0, 0)
 # For each element and each halving of their number.
 _SORT, _FFT = 200, 3
+# A CPU sorts plain integers this many times as fast.
+_WITHOUT_A_COMPARATOR = 3.5
+# There, for each element of slices that lie across the last axis.
+_TO_GATHER_A_COLUMN, _TO_SCATTER_A_COLUMN = 10, 150
 # To look up one index, and to move one element that does not follow the last in memory.
 INDEX, STRIDED = 20, 20
 # The same, within an array of up to so many bytes.
@@ -122,9 +128,13 @@ def arithmetic(eqn: ir.Eqn, target: Rates) -> float:
     if name == "tridiagonal_solve":
         return target.element * _TO_ELIMINATE * ir.size(eqn.outvars[0])
     if name == "gather":
-        return target.element * INDEX * ir.size(eqn.invars[1])
+        return target.element * (INDEX * ir.size(eqn.invars[1]) + _TO_GATHER_A_COLUMN * _in_columns(eqn, target))
     if name in families.SCATTERS:
-        return target.element * (INDEX * ir.size(eqn.invars[1]) + 4 * ir.size(eqn.invars[2]))
+        # XLA adds a component to each index for each axis of a batch.
+        indices = ir.size(eqn.invars[1]) * (1 + len(ir.Indexing.of(eqn).batched))
+        return target.element * (
+            INDEX * indices + 4 * ir.size(eqn.invars[2]) + _TO_SCATTER_A_COLUMN * _in_columns(eqn, target)
+        )
     if name == "conv_general_dilated" and target.platform == "cpu":
         return convolutions.on_cpu(ir.Convolution.of(eqn), target)
     if name in ("dot_general", "conv_general_dilated"):
@@ -132,7 +142,8 @@ def arithmetic(eqn: ir.Eqn, target: Rates) -> float:
     if name in families.FACTORIZATIONS:
         return _factorizing(eqn, target)
     if name == "sort":
-        return sorting(operand, eqn.params["dimension"], target)
+        is_direct = target.platform == "cpu" and len(eqn.invars) == 1 and ir.has_dtype(operand, jnp.integer)
+        return sorting(operand, eqn.params["dimension"], target) / (_WITHOUT_A_COMPARATOR if is_direct else 1)
     if name == "fft":
         return _FFT * target.element * _halvings(operand, -1)
     return 0.0
@@ -166,10 +177,19 @@ def _last_axis(atom: ir.Atom) -> int:
     return ir.count([size for size in ir.shape(atom) if size != 1][-1:])
 
 
+def _in_columns(eqn: ir.Eqn, target: Rates) -> int:
+    indexing, last = ir.Indexing.of(eqn), len(ir.shape(eqn.invars[0])) - 1
+    if target.platform != "cpu" or last not in indexing.dropped or not indexing.window:
+        return 0
+    return ir.size(ir.slices_of(eqn)) if ir.count(ir.shape(eqn.invars[1])[:-1]) > 1 else 0
+
+
 def _along_an_axis(eqn: ir.Eqn, target: Rates) -> float:
     name, operand = eqn.primitive.name, eqn.invars[0]
     (axis,) = eqn.params["axes"] if "axes" in eqn.params else [eqn.params["axis"]]
     weight = _WEIGHTS[name] * min(ir.count([ir.shape(operand)[axis]]) / _LONG_AXIS, 1)
+    if name in families.CUMULATIVE and target.platform == "cpu" and ir.count(ir.shape(operand)[axis + 1 :]) > 1:
+        weight *= _ACROSS_ROWS
     if name in families.CUMULATIVE and is_widened(operand, target):
         weight += _TO_ROUND_EACH_STEP
     return target.element * weight * ir.size(operand)

@@ -175,3 +175,16 @@ def _results(jaxpr: ir.Jaxpr) -> float:
     eqns = [eqn for eqn in jaxpr.eqns if not is_fallback(eqn)]
     own = sum(ir.size(eqn.outvars[0]) for eqn in eqns if eqn.primitive.name in families.ELEMENTWISE)
     return own + sum(ir.trip_count(eqn) * _results(body.jaxpr) for eqn in eqns for body in ir.bodies(eqn))
+
+
+LEAST_SHARE_TO_DRAW_AHEAD = 0.15
+# Larger draws are vectorized as they are. In bytes for each trip, and for all.
+_LARGEST_DRAW, _MOST_DRAWN = 256, 2**25
+
+
+def drawing_ahead(loop: ir.Loop, drawing: Sequence[ir.Eqn], drawn: Sequence[ir.Var], target: Target) -> Gain:
+    nbytes = sum(map(ir.nbytes, drawn))
+    if nbytes > _LARGEST_DRAW or nbytes * loop.length > _MOST_DRAWN or target.platform != "cpu":
+        return Gain(0.0, 0.0)
+    starts = target.starts_only.timing(loop.body).total(drawing)
+    return Gain(loop.length * starts, starts + loop.length * (2 * target.kernel + target.storing(drawn)))

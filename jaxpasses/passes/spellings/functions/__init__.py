@@ -1,1 +1,1 @@
-"""Spellings of elementwise functions for which XLA calls the C library."""
+"""Spellings of elementwise functions that XLA does not vectorize or fuse."""

@@ -9,12 +9,12 @@ from __future__ import annotations
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxpasses import ir
 from jaxpasses.analysis.graph import Graph
-from jaxpasses.analysis.marks import DOUBTED, OWN_TEST
+from jaxpasses.analysis.marks import OWN_TEST
+from jaxpasses.emit import doubts
 from jaxpasses.passes.spellings.spelling import Example, spelling
 from jaxpasses.rewriting.answers import Rewrite
 
@@ -42,9 +42,7 @@ def _remainder(x: Any, y: Any) -> Any:
         rest = _reduced(_reduced(abs(x), unit * divisor), divisor)
         return jnp.where(abs(x) < divisor, x, jnp.where(x < 0, -rest, rest))
 
-    # XLA vectorizes a sum of floats, and not `all`.
-    is_sure = jnp.where(is_served, np.float32(0), np.float32(1)).sum() == 0
-    return lax.cond(is_sure, in_two_steps, DOUBTED.scope()(lambda: lax.rem(x, y)))
+    return doubts.either(doubts.all_of(is_served), in_two_steps, lambda: lax.rem(x, y))
 
 
 def _reduced(x: Any, y: Any) -> Any:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,32 +13,20 @@ from jax import lax
 
 from jaxpasses import ir
 from jaxpasses.analysis.graph import Graph
+from jaxpasses.passes.spellings.indexing.combiners import COMBINERS, is_plain
 from jaxpasses.passes.spellings.spelling import Example, spelling
 from jaxpasses.rewriting.answers import Rewrite
 
 _MOST_UPDATES = 256
-_COMBINERS: dict[str, Callable[[Any, Any], Any]] = {
-    "scatter": lambda old, new: new,
-    "scatter-add": jnp.add,
-    "scatter-sub": jnp.subtract,
-    "scatter-mul": jnp.multiply,
-    "scatter-min": jnp.minimum,
-    "scatter-max": jnp.maximum,
-}
 _EXAMPLES = [
     Example(lambda x, y: x.at[(y[:, 0] * 6).astype(int)].add(y), [(8, 3), (12, 3)]),
     Example(jax.vmap(lambda x, y: x.at[(y * 3).astype(int)].set(y, mode="clip")), [(4, 8), (4, 5)]),
 ]
 
 
-@spelling(*_COMBINERS, examples=_EXAMPLES)
+@spelling(*COMBINERS, examples=_EXAMPLES)
 def updates_in_turn(eqn: ir.Eqn, graph: Graph) -> Rewrite | None:
-    operand, indices, _ = eqn.invars
-    is_plain = eqn.primitive.name != "scatter" or eqn.params["update_jaxpr"] is None
-    has_usual_types = ir.has_dtype(operand, jnp.number, jnp.bool_) and ir.has_dtype(indices, jnp.int32, jnp.int64)
-    if not is_plain or not has_usual_types:
-        return None
-    if math.prod(ir.shape(indices)[:-1]) > _MOST_UPDATES or not ir.shape(operand):
+    if not is_plain(eqn) or math.prod(ir.shape(eqn.invars[1])[:-1]) > _MOST_UPDATES:
         return None
     return Rewrite(functools.partial(_scatter, eqn), eqn.invars, "this scatter makes its updates in turn")
 
@@ -57,7 +44,7 @@ def _scatter(eqn: ir.Eqn, operand: Any, indices: Any, updates: Any) -> Any:
         start, window = one
         corner = [start.get(axis, np.zeros((), indices.dtype)) for axis in range(operand.ndim)]
         old = lax.dynamic_slice(operand, corner, sizes, allow_negative_indices=False)
-        new = _COMBINERS[eqn.primitive.name](old, window)
+        new = COMBINERS[eqn.primitive.name](old, window)
         if eqn.params["mode"] != lax.GatherScatterMode.CLIP:
             for axis in indexing.indexed:
                 new = jnp.where((start[axis] >= 0) & (start[axis] <= operand.shape[axis] - sizes[axis]), new, old)

@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxpasses import ir
 from jaxpasses.analysis.marks import STORED
-from jaxpasses.emit.doubts import unless_doubted
+from jaxpasses.emit.doubts import all_of, unless_doubted
 
 # Beyond this many rows, LAPACK is as fast.
 MOST_ROWS = 8
@@ -76,9 +76,7 @@ def checked(eqn: ir.Eqn, matrices: Any, shares: Sequence[Any], results: list[Any
         chunks = lax.map(mend_chunk, jax.tree.map(in_chunks, (matrices, are_clear, results)))
         return [new.reshape(-1, *new.shape[2:])[:count].reshape(old.shape) for new, old in zip(chunks, results)]
 
-    # XLA vectorizes a sum of floats, and not `all`.
-    is_sure = jnp.where(are_clear, np.float32(0), np.float32(1)).sum() == 0
-    return unless_doubted((is_sure, results), mended)
+    return unless_doubted((all_of(are_clear), results), mended)
 
 
 def dominant(x: Any) -> Any:

@@ -67,7 +67,9 @@ def _before_canonical(atom: ir.Atom, graph: Graph) -> ir.Atom:
     inner = _operands(outer[1], "select_n", graph) if len(outer) == 3 else []
     if len(inner) != 3 or _operands(outer[0], "ne", graph) != [inner[1], inner[1]]:
         return atom
-    tested, (nan, *_) = _operands(inner[0], "eq", graph), _operands(outer[2], "broadcast_in_dim", graph) or [outer[2]]
+    tested, nan = _operands(inner[0], "eq", graph), outer[2]
+    while stretched := _operands(nan, "broadcast_in_dim", graph):
+        (nan,) = stretched
     is_zero = bool(tested) and tested[0] is inner[1] and graph.constant(tested[1]) == graph.constant(inner[2]) == 0
     is_nan = isinstance(nan, ir.Literal) and bool(np.all(np.isnan(nan.val) & ~np.signbit(nan.val)))
     return inner[1] if is_zero and is_nan else atom

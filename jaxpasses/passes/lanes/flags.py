@@ -6,6 +6,7 @@ import collections
 from collections.abc import Callable, Hashable, Sequence
 
 from jaxpasses import ir
+from jaxpasses.analysis.chances import is_dropout
 from jaxpasses.analysis.choices import Choice, Kind, latest_first
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.analysis.marks import ALL_LANES, is_usually_on
@@ -33,6 +34,9 @@ def choices_by_flags(
         root, negated = graph.terms[flags.source].polarity()
         is_negated_index = len(cases) > 2 and (negated or flags.negated)
         if not flags.axes or root.uniform or is_negated_index:
+            continue
+        # Most lanes take the one arm that has any work.
+        if all(graph.constant(atom) == 0 for atom in cases[0]) and not flags.negated and is_dropout(predicate, graph):
             continue
         node = graph.order.node(eqn)
         arms = (1, 0) if negated != flags.negated else tuple(range(len(cases)))

@@ -16,6 +16,7 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from jaxpasses import ir
 from jaxpasses.analysis import families
+from jaxpasses.analysis.chances import is_dropout
 from jaxpasses.analysis.marks import ALL_LANES, ATTENTION_WINDOW, FLAGGED_LANES, FLAGGED_ROWS, SPLIT_LOOP, is_usually_on
 from jaxpasses.passes.zeros import placing
 from jaxpasses.passes.zeros.grids import Grid
@@ -88,10 +89,11 @@ class SkipZeros(Pass):
         graph, source = site.graph, grid.mask.source
         if not ir.is_unsharded(source) or ((maker := graph.producer(source)) and is_usually_on(maker)):
             return False
-        # Most rows pass a fixed pattern, such as a triangle.
-        return not self.min_gain or (
-            rows.is_worth_planning(seconds, grid.size, site.target) and source not in graph.constants
-        )
+        if not self.min_gain:
+            return True
+        # Most rows pass a fixed pattern, such as a triangle, and most pass a dropout.
+        is_usually_set = source in graph.constants or is_dropout(source, graph)
+        return rows.is_worth_planning(seconds, grid.size, site.target) and not is_usually_set
 
     def _plan(self, grids: Sequence[Grid], planner: RowsPlanner, fixed: set[int], site: Site) -> list[Priced]:
         """The best plan for each grid of one family, without overlaps."""

@@ -7,6 +7,7 @@ from jax import lax
 from spelled import assert_alike
 
 from jaxpasses import explain, ir, optimize
+from jaxpasses.analysis import families
 from jaxpasses.passes import SplitShortAxes
 
 FORCED = SplitShortAxes(min_gain=0)
@@ -21,7 +22,7 @@ def gravity(x):
 def short_results(jaxpr):
     """The primitives that compute on arrays with a short last axis."""
     eqns = [eqn for eqn in ir.walk(jaxpr) if ir.shape(eqn.outvars[0])[-1:] == (3,)]
-    return {eqn.primitive.name for eqn in eqns} - {"stack", "concatenate", "reshape", "transpose"}
+    return {eqn.primitive.name for eqn in eqns} - families.VIEWS
 
 
 def test_all_pairs_of_points_are_split_by_default():

@@ -28,7 +28,7 @@ _ON_KEY_DATA: dict[str, Callable[..., Any]] = {
 }
 _EXAMPLES = [
     Example(lambda x: x * jax.random.bernoulli(jax.random.key(1), 0.9, x.shape), [(300, 200)]),
-    Example(lambda x: jax.random.key_data(jax.random.split(jax.random.key(1), len(x))), [(20_000,)]),
+    Example(lambda x: x + jax.random.normal(jax.random.key(1), x.shape), [(20_000,)]),
 ]
 
 

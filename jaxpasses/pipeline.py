@@ -187,9 +187,9 @@ def _only_speeds_up(one: AnyPass) -> bool:
     return one.speed_only if isinstance(one, UserPass) else type(one) in SPEED_PASSES
 
 
-def _stage(one: AnyPass) -> tuple[bool, bool]:
+def _stage(one: AnyPass) -> tuple[bool, int]:
     """Neighbours of one stage are repeated together."""
-    return _only_speeds_up(one), isinstance(one, Pass) and one._runs_last
+    return _only_speeds_up(one), one._runs_last - one._runs_first if isinstance(one, Pass) else 0
 
 
 def _check_passes(chosen: Any) -> tuple[AnyPass, ...]:

@@ -41,6 +41,8 @@ BATCHES = [
     (cases.looping(*programs.LOOPS), 100),
     (cases.masked, 100),
     (cases.attending, 30),
+    (cases.repeating, 100),
+    (cases.tiled, 100),
     (cases.pure(programs.shallow_programs), 400),
     (cases.pure(programs.shallow_programs, cases.TRANSFORMED), 250),
     (cases.pure(programs.shallow_programs, cases.BATCHED, is_dynamic=True), 60),

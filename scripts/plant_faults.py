@@ -75,6 +75,8 @@ FAULTS = {
     ),
     "SplitShortAxes": ("passes/short_axes/rules.py", "index.array >= position", "index.array > position"),
     "FuseSmallLoops": ("emit/doubts.py", "(state[0] & is_sure,", "(is_sure,"),
+    "TileLargeValues": ("passes/tiling/planning.py", "span.low + shift, span.high + shift", "span.low, span.high"),
+    "RollLoops": ("passes/rolling/looping.py", "queues[place][0] for", "queues[place][-1] for"),
     "OutlineSubgraphs": ("analysis/dependence.py", "earlier.update(memory.reads_since)", "pass"),
     "EraseShapes": ("shapes/padding.py", "axis) < self.true(", "axis) <= self.true("),
 }

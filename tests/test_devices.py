@@ -21,7 +21,7 @@ from jaxpasses import explain, optimize, passes
 # These could add communication where XLA splits arrays by itself.
 NEED_SHARD_MAP = {"WindowAttention", "CompactLanes", "NarrowSelects", "ComputeParts", "DropFinishedLanes", "ExitEarly"}
 NEED_SHARD_MAP |= {"SkipZeros", "IndexOneHots", "BlockAttention", "TrimPadding", "DeriveKVCache"}
-NEED_SHARD_MAP |= {"Respell", "StoreStencils", "SplitShortAxes", "FuseSmallLoops"}
+NEED_SHARD_MAP |= {"Respell", "StoreStencils", "SplitShortAxes", "FuseSmallLoops", "TileLargeValues", "RollLoops"}
 FOR_A_CPU = {"SplitShortAxes", "FuseSmallLoops", "Respell", "StoreStencils", "WriteInPlace"}
 
 

@@ -82,6 +82,7 @@ def test_a_dropped_function_is_freed():
 
 
 def test_pickles_as_jit_does():
+    optimize(pick)(True, X)  # The default passes must keep nothing from a run.
     assert_close(
         cloudpickle.loads(cloudpickle.dumps(optimize(lambda *args: pick(*args))))(True, X), jax.jit(pick)(True, X)
     )

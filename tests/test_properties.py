@@ -44,6 +44,8 @@ MOST_BATCHES = 3
         pytest.param(cases.looping("layers"), 4, ["HoistInvariants"], 1, id="layers"),
         pytest.param(cases.looping("ring"), 6, ["WriteInPlace"], 1, id="rings"),
         pytest.param(cases.masked, 8, ["SkipZeros", "IndexOneHots"], 1, id="zeros"),
+        pytest.param(cases.repeating, 6, ["RollLoops"], 2, id="repeats"),
+        pytest.param(cases.tiled, 6, ["TileLargeValues"], 2, id="tiles"),
         pytest.param(cases.attending, 4, ["BlockAttention"], 1, id="attention"),
         pytest.param(cases.effectful, 50, ["OutlineSubgraphs", "MergeConds"], 3, id="effects"),
         pytest.param(

@@ -33,6 +33,7 @@ EXITS_EARLY = Mark("exits_early")
 LIVE_LANES = Mark("live_lanes")
 TAKEN_LANES = Mark("taken_lanes")
 FLAGGED_ROWS = Mark("flagged_rows")
+BLOCKS = Mark("blocks")
 KV_CACHE = Mark("kv_cache")
 # A look at NaNs or at bits that only decides whether new code may run. The user's program is not asking.
 OWN_TEST = Mark("own_test")

@@ -84,6 +84,7 @@ from jaxpasses.ir.read import (
     with_shape,
 )
 from jaxpasses.ir.runtime import (
+    THREEFRY,
     checks_nans,
     collector_paused,
     forget_when_nans_are_checked,

@@ -17,7 +17,8 @@ from jaxpasses.ir.read import Eqn, Jaxpr
 _SAMPLERS = frozenset({"random_gamma", "random_poisson"})
 # Fewer draws leave no lanes to drop.
 _LEAST_DRAWS = 4096
-_MAY_CALL = CALLS | {"cond", "custom_linear_solve", "optimized"} | equinox.EXPANDED | _SAMPLERS
+_SPARSE = frozenset({"bcoo_dot_general", "bcoo_dot_general_sampled", "bcoo_extract"})
+_MAY_CALL = CALLS | {"cond", "custom_linear_solve", "optimized"} | equinox.EXPANDED | _SAMPLERS | _SPARSE
 
 # Each pass asks again for the flat form, mostly of a program that the last one left alone.
 _FLAT: dict[bool, weakref.WeakSet[Jaxpr]] = {False: weakref.WeakSet(), True: weakref.WeakSet()}
@@ -42,6 +43,9 @@ def plain_body(eqn: Eqn, *, differentiable: bool = False) -> Jaxpr | None:
         return equinox.expanded(eqn)
     if eqn.primitive.name in _SAMPLERS and not differentiable:
         return _sampling(eqn)
+    if eqn.primitive.name in _SPARSE and not differentiable:
+        product = private.sparse_product(eqn.primitive.name)
+        return product and trace_at(eqn, lambda *args: [product(*args, **eqn.params)], eqn.invars, lower=True)
     if eqn.params.get("branches_platforms") == (("mosaic",), None) and not differentiable:
         return _outside_pallas(eqn)
     plain = _is_plain_call(eqn) or (not differentiable and _only_steers_derivatives(eqn))

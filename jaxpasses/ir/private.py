@@ -102,6 +102,12 @@ def sampler(name: str) -> Callable[..., Any] | None:
     return gamma and functools.partial(gamma, use_vmap=True)
 
 
+def sparse_product(name: str) -> Callable[..., Any] | None:
+    """What JAX traces to lower a primitive of BCOO arrays. It holds a dense row for each entry, which blocks avoid."""
+    uses_cusparse = jax.config.values.get("jax_bcoo_cusparse_lowering")
+    return None if uses_cusparse else _find("jax.experimental.sparse.bcoo", f"_{name}_impl")
+
+
 def costs_without_a_device(compiled: Any) -> dict[str, float]:
     """XLA's counts for a program that was compiled for an absent GPU, of which `cost_analysis` gives None."""
     (module,) = compiled.runtime_executable().hlo_modules()

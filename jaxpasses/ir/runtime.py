@@ -10,11 +10,15 @@ from typing import Any
 
 import jax
 from jax.extend import core, linear_util
+from jax.extend.random import threefry_prng_impl
 
 from jaxpasses.ir import private
 
 with jax.core.eval_context():
     _EAGER = core.get_opaque_trace_state()
+
+# The default generator's functions, which work on a key's data.
+THREEFRY = threefry_prng_impl
 
 
 def is_eager() -> bool:

@@ -20,15 +20,19 @@ from jaxpasses.passes.loops.split_stacked_carries import SplitStackedCarries
 from jaxpasses.passes.loops.write_in_place import WriteInPlace
 from jaxpasses.passes.outlining.outline_subgraphs import OutlineSubgraphs
 from jaxpasses.passes.parts.compute_parts import ComputeParts
+from jaxpasses.passes.rolling.roll_loops import RollLoops
 from jaxpasses.passes.short_axes.split_short_axes import SplitShortAxes
 from jaxpasses.passes.simplify import Simplify
 from jaxpasses.passes.spellings.fuse_small_loops import FuseSmallLoops
 from jaxpasses.passes.spellings.respell import Respell
+from jaxpasses.passes.tiling.tile_large_values import TileLargeValues
 from jaxpasses.passes.zeros.index_one_hots import IndexOneHots
 from jaxpasses.passes.zeros.skip_zeros import SkipZeros
 
-# The order, with the reason for each place. All but the last four are repeated while they find work.
+# The order, with the reason for each place. All but the first and the last five are repeated while they find work.
 DEFAULT = (
+    # The others then see one body, and the passes for loops apply. Shared values would hide that trips are alike.
+    RollLoops(),
     # These tidy up, so that the others match fewer forms: equal values become one, a vmapped cond's weights are
     # shared again, and decided choices go.
     Simplify(),
@@ -64,6 +68,7 @@ DEFAULT = (
     # It turns a scan into a while loop, of which the others know less.
     ExitEarly(),
     # All others match the original primitives, and see through no barrier, so these wait until they are done.
+    TileLargeValues(),
     Respell(),
     # This takes apart the small matrices that spellings have written out.
     SplitShortAxes(),
@@ -89,12 +94,14 @@ __all__ = [
     "OutlineSubgraphs",
     "PruneSwitches",
     "Respell",
+    "RollLoops",
     "ShareOperands",
     "Simplify",
     "SkipZeros",
     "SplitShortAxes",
     "SplitStackedCarries",
     "StoreStencils",
+    "TileLargeValues",
     "TransposeKVCache",
     "TrimPadding",
     "WindowAttention",

@@ -34,6 +34,8 @@ def _reason(pass_name: str, platform: str) -> str:
         return f"not needed on a {platform.upper()}, where XLA chooses the layouts"
     if pass_name in ("FuseSmallLoops", "Respell", "SplitShortAxes", "StoreStencils"):
         return f"not needed on a {platform.upper()}, which has other kernels"
+    if pass_name == "TileLargeValues":
+        return f"not needed on a {platform.upper()}, where this takes a small share of the memory"
     target = targets.for_platform(platform)
     kernel, branch = format_seconds(target.kernel), format_seconds(target.branch)
     return f"no gain is predicted on a {platform.upper()}, where a kernel takes {kernel} to start and a branch {branch}"

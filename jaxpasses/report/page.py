@@ -14,7 +14,7 @@ from typing import NamedTuple
 from jaxpasses import ir
 from jaxpasses.context import Context, Remark
 from jaxpasses.passes import Simplify
-from jaxpasses.report import costs, profiled, text
+from jaxpasses.report import costs, largest, profiled, text
 from jaxpasses.report.advice import Advice
 from jaxpasses.report.diff import Line, diff
 from jaxpasses.report.findings import Compiled, Findings, Measurement
@@ -73,6 +73,7 @@ def sections(found: Findings, advice: Sequence[Advice], *, is_file: bool) -> Con
         _remarks(found),
         _advice(advice),
         _profile(found, found.measured, advice) if has_profile and found.measured else _costs(before, after, found),
+        _largest(found),
         _changes(title, before, after, room.jaxpr, room.advice),
         _steps(found, room),
         _xla(found, room),
@@ -96,6 +97,14 @@ def _measured(measured: Measurement) -> Markup:
 def _beside_jit(figures: Sequence[tuple[str, str, str]]) -> Markup:
     rows = [tag("tr", tag("th", label), (tag("td", cell) for cell in cells)) for label, *cells in figures]
     return tag("table", tag("tr", (tag("th", name) for name in ("", "jit", "optimize"))), rows)
+
+
+def _largest(found: Findings) -> Content:
+    rows = [
+        tag("tr", tag("th", one.side), tag("td", one.size), tag("td", one.type), tag("td", _place(one.place)))
+        for one in largest.values(found)
+    ]
+    return folded(heading("Memory", largest.HEADING.lower()), tag("table", rows), is_open=True) if rows else ""
 
 
 def _advice(advice: Sequence[Advice]) -> Content:

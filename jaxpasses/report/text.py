@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from jaxpasses import ir
 from jaxpasses.context import Remark
-from jaxpasses.report import costs, profiled
+from jaxpasses.report import costs, largest, profiled
 from jaxpasses.report.advice import Advice
 from jaxpasses.report.findings import Findings, Measurement
 from jaxpasses.targets import format_seconds
@@ -37,6 +37,9 @@ def render(found: Findings, advice: Sequence[Advice], width: int) -> str:
         lines += _slowest_lines(found, width)
     elif not found.measured:
         lines += textwrap.wrap(UNMEASURED, width)
+    if values := largest.values(found):
+        lines += ["", *textwrap.wrap(f"{largest.HEADING}:", width)]
+        lines += [_cut(f"{one.side:8} {one.size:>12}  {one.type}  {place(one.place)}", width) for one in values]
     for one in advice:
         lines += ["", *textwrap.wrap(f"advice   {place(one)}", width), *_indented(advised(one), width)]
     if found.measured:

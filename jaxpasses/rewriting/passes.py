@@ -32,13 +32,14 @@ class Pass:
     _runs_per_device: ClassVar[bool] = False
     # Whether its offers are weighed against those of a rule that yields.
     _is_rival: ClassVar[bool] = False
-    # Whether it runs only after the other default passes have stopped repeating.
+    # Whether it runs only before the other default passes, or only after they have stopped repeating.
+    _runs_first: ClassVar[bool] = False
     _runs_last: ClassVar[bool] = False
 
     def __call__(self, jaxpr: ir.Jaxpr, context: Context) -> ir.Jaxpr:
         context, reported = dataclasses.replace(context, pass_name=self._name), len(context.remarks)
         with ir.standard_settings(jaxpr), memo.remembering():
-            flat = ir.flatten(jaxpr, differentiable=context.differentiable)
+            flat = _flat(jaxpr, context.differentiable)
             rewritten = self.rewrite(flat, context)
             if rewritten is flat:
                 return flat if self._keeps_flat_form else jaxpr
@@ -100,3 +101,13 @@ class Pass:
         if not lengths.size or lengths.dtype.kind not in "iu" or lengths.min() < 1:
             raise ValueError(f"{self._name}: {option} must be positive whole numbers, not {value!r}")
         return tuple(np.unique(lengths).tolist())
+
+
+def _flat(jaxpr: ir.Jaxpr, differentiable: bool) -> ir.Jaxpr:
+    """A pass that changes nothing returns its argument, which the next would flatten again."""
+
+    def if_other() -> ir.Jaxpr | None:  # What is remembered of a jaxpr must not keep it alive.
+        flat = ir.flatten(jaxpr, differentiable=differentiable)
+        return None if flat is jaxpr else flat
+
+    return memo.recall(jaxpr, (_flat, differentiable), if_other) or jaxpr

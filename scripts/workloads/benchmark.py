@@ -523,6 +523,51 @@ def table_lookup():
     return Workload(lambda x, y: jnp.interp(x, jnp.linspace(-5, 5, 2000), y), (random(300_000), random(2000)))
 
 
+def vocabulary_loss():
+    """A language model's head: the loss of 4,096 tokens over 16,000 words, and its gradient."""
+
+    def loss(head, x, labels):
+        return -jax.nn.log_softmax(x @ head)[jnp.arange(len(x)), labels].mean()
+
+    return Workload(jax.value_and_grad(loss, (0, 1)), (random(64, 16_000) / 8, random(4096, 64), jnp.arange(4096)))
+
+
+def graph_layer():
+    def fun(nodes, weight, senders, receivers):
+        messages = jnp.tanh(jnp.concatenate([nodes[senders], nodes[receivers]], 1) @ weight)
+        return jax.ops.segment_sum(messages, receivers, len(nodes))
+
+    return Workload(fun, (random(5000, 32), random(64, 64) / 8, *jax.random.randint(KEY, (2, 200_000), 0, 5000)))
+
+
+def nearest_centres():
+    return Workload(lambda x, c: (jnp.square(c).sum(1) - 2 * x @ c.T).argmin(1), (random(40_000, 16), random(500, 16)))
+
+
+def python_rnn():
+    """The gradient of 100 steps of a recurrent layer."""
+
+    def loss(weight, inputs):
+        h = inputs[0]
+        for x in inputs:
+            h = jnp.tanh(h @ weight + x)
+        return jnp.square(h).mean()
+
+    return Workload(jax.grad(loss), (random(128, 128) / 12, random(100, 32, 128)))
+
+
+def python_sampler():
+    """50 steps of a diffusion's sampler."""
+
+    def fun(key, x, weight):
+        for step in range(50):
+            noise = jax.random.normal(jax.random.fold_in(key, step), x.shape)
+            x = 0.98 * x - 0.02 * layers(x + step / 50, weight) + 0.1 * noise
+        return x
+
+    return Workload(fun, (KEY, random(64, 128), random(128, 128) / 12))
+
+
 GROUPS = {
     "branches": [nested_choices, gated_gradient, optax_multisteps, craftax_one_world],
     "grouping": [chained_conds, unused_by_two_conds, cond_in_a_loop],
@@ -535,5 +580,7 @@ GROUPS = {
     "kernels": [mobilenet_step, unet_step, reaction_diffusion],
     "small": [gaussian_densities, periodic_forces, tracking],
     "draws": [bootstrap, beta_draws, table_lookup],
+    "tiles": [vocabulary_loss, graph_layer, nearest_centres],
+    "unrolled": [python_rnn, python_sampler],
     "neutral": [optax_adam, cartpole, warm_call],
 }

@@ -1,4 +1,4 @@
-"""Programs of operations that may be respelled. Their speed does not depend on their data."""
+"""Programs of operations that may be respelled, tiled or rolled. Their speed does not depend on their data."""
 
 import dataclasses
 
@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from jaxpasses.passes.spellings.registry import SPELLINGS
-from workloads import random_small, random_windows
+from workloads import random_large, random_small, random_unrolled, random_windows
 
 EXAMPLES = {f"{one.name}_{i}": example for one in SPELLINGS for i, example in enumerate(one.examples)}
 _MOST_PRODUCTS = 3e8
@@ -45,6 +45,7 @@ def window(rng):
 
 
 KINDS = {"spelling": spelling, "window": window, "small": random_small.draw}
+KINDS |= {"large": random_large.draw, "unrolled": random_unrolled.draw}
 
 
 def arguments(operation):

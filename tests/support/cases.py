@@ -64,6 +64,8 @@ class Case:
     strict: bool = False
     # Whether the cost model is told to take every chance, without which few tiny programs would change.
     is_forced: bool = True
+    # Whether that includes rolling and tiling. Their loops take long to compile, and hide work from other passes.
+    makes_loops: bool = False
     cache_order: str | None = None
     # The platform whose costs decide, and whose forms of code are made. The program runs on a CPU in any case.
     platform: str = "cpu"
@@ -97,6 +99,8 @@ class Case:
             passes.FuseSmallLoops(min_gain=0),
             passes.TransposeKVCache(order=self.cache_order),
         ]
+        if self.makes_loops:
+            eager += [passes.RollLoops(min_seconds=0), passes.TileLargeValues(min_gain=0)]
         replacements = {type(one): one for one in eager} if self.is_forced else {}
         chosen = [replacements.get(type(one), one) for one in passes.DEFAULT]
         if self.refused is not None:
@@ -147,6 +151,12 @@ BATCHED = [("vmap",), ("vmap",), ("grad", "vmap")]
 TRANSFORMED = [("vmap",), ("grad",), ("grad", "vmap")]
 partial = pure(programs.partial_programs, [(), (), ("grad",), ("vmap",)], payload="int32")
 masked = _with_every_up_to(4, pure(programs.masked_programs, [(), (), ("grad",)], payload="int32"))
+repeating = pure(
+    st.builds(lambda program, trips: program[:2] * trips, programs.pure_programs, st.integers(3, 6)),
+    [(), (), ("grad",), ("vmap",)],
+    makes_loops=True,
+)
+tiled = pure(programs.partial_programs | programs.masked_programs, [(), ("grad",)], payload="int32", makes_loops=True)
 attending = _with_every_up_to(4, pure(programs.attending_programs, payload="int32"))
 effectful = _cases(
     programs.effectful_programs, has_effects=st.just(True), has_state=st.booleans(), entry=st.just("call")

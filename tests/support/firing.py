@@ -133,6 +133,16 @@ def filtered(level, x):
     return lax.scan(step, x, length=3)[0]
 
 
+def pairs(level, x):
+    return x + jnp.exp(-jnp.square(x[..., None] - x[:, None]) / level).sum(-1)
+
+
+def python_loop(level, x):
+    for i in range(5):
+        x = jnp.sin(x * level + i)
+    return x
+
+
 def decoder(level, x):
     tokens = jnp.sin(x.reshape(len(x), 1, -1, 8) * jnp.arange(4.0)[:, None, None] * level).swapaxes(0, 1)
     zeros = jnp.zeros_like(tokens[0])[:, None].repeat(decoders.LENGTH, 1)
@@ -166,5 +176,7 @@ PROGRAMS = {
     "StoreStencils": (passes.StoreStencils(min_gain=0), diffused),
     "SplitShortAxes": (passes.SplitShortAxes(min_gain=0), distances),
     "FuseSmallLoops": (passes.FuseSmallLoops(min_gain=0), filtered),
+    "TileLargeValues": (passes.TileLargeValues(min_gain=0), pairs),
+    "RollLoops": (passes.RollLoops(min_seconds=0), python_loop),
     "OutlineSubgraphs": (passes.OutlineSubgraphs(lambda eqn: eqn.primitive.name != "tanh"), on_a_scalar),
 }

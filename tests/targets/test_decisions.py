@@ -91,6 +91,8 @@ def applied(program, platform):
     remarks = explain(fun, platform=platform)(*args).remarks
     # Whether attention holds a transpose to fold depends on JAX's release.
     ignored = ["Simplify", "FoldTransposes"] if "decoder" in fun.__qualname__ else ["Simplify"]
+    # So does whether XLA makes one kernel of a small loop by itself.
+    ignored.append("FuseSmallLoops")
     return [remark for remark in remarks if remark.applied and remark.pass_name not in ignored]
 
 

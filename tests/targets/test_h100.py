@@ -6,6 +6,7 @@ import re
 import firing
 import jax
 import jax.numpy as jnp
+import large
 import numpy as np
 import pytest
 import real_sizes as programs
@@ -42,6 +43,20 @@ def eviction():
     return fun, programs.floats(4_000_000, 16)
 
 
+def language_model(tokens, width, words):
+    shapes = programs.floats(width, words), programs.floats(tokens, width), jax.ShapeDtypeStruct((tokens,), jnp.int32)
+    return large.cross_entropy(1, 1)[0], *shapes
+
+
+def python_loop():
+    def fun(x, w):
+        for _ in range(60):
+            x = jnp.tanh(x @ w)
+        return x
+
+    return fun, programs.floats(8192, 8192), programs.floats(8192, 8192)
+
+
 # For each pass: its program, the conditionals that XLA is left with, and a figure that falls to this share of jit's.
 # XLA's counts take a conditional's costliest branch, so they do not fall where the gain depends on data.
 REWRITTEN = {
@@ -62,6 +77,8 @@ REWRITTEN = {
     "DropFinishedLanes": (programs.uneven_loop(16384, 4096), 0, None),
     "NarrowSelects": (programs.selected_write(1024, 4096), 0, ("flops", 0.01)),
     "ExitEarly": (programs.iteration(8192, 4096), 0, None),
+    "TileLargeValues": (language_model(32768, 1024, 131072), 0, ("scratch", 0.2)),
+    "RollLoops": (python_loop(), 0, None),
 }
 # XLA's GPU compiler does the work of these passes itself.
 LEFT_TO_XLA = {
@@ -99,6 +116,11 @@ def test_structure_and_memory(name):
     if falling:
         figure, share = falling
         assert getattr(ours, figure) <= share * getattr(plain, figure)
+
+
+def test_logits_that_exceed_the_memory_need_under_8_gb():
+    fun, *args = language_model(131_072, 4096, 256_000)
+    assert h100.compile_program(optimize(fun), *args).scratch < 8e9
 
 
 def test_a_decoder_reads_windows_of_its_cache_and_never_copies_it():

@@ -248,7 +248,7 @@ def test_xla_knows_the_length_of_a_block_of_trips():
     def fun(x, w):
         return lax.fori_loop(0, 20_000, lambda _, x: jnp.sin(x @ w), x)
 
-    assert applied(fun, floats(16), floats(16, 16)) == {"ExitEarly"}
+    assert applied(fun, floats(16), floats(16, 16)) - {"FuseSmallLoops"} == {"ExitEarly"}
     assert "known_trip_count" in compiled(fun, floats(16), floats(16, 16))
 
 

@@ -16,8 +16,8 @@ from jaxpasses.analysis.predicates.facts import Facts
 from jaxpasses.analysis.predicates.ranges import Range
 from jaxpasses.analysis.predicates.terms import Algebra, Term
 
-# Larger constants are not read.
-_LARGEST_CONSTANT = 4096
+# Larger constants are not read, except for flags, such as those that say which indices are negative.
+_LARGEST_CONSTANT, _MOST_FLAGS = 4096, 2**20
 
 
 class Known(NamedTuple):
@@ -122,7 +122,8 @@ class Terms(Algebra):
 
     def _of_value(self, value: Any, like: ir.Atom) -> Term:
         span, uniform, _ = _unknown(like)
-        if rules.is_real(like) and 0 < ir.size(like) <= _LARGEST_CONSTANT and not isinstance(value, jax.core.Tracer):
+        most = _MOST_FLAGS if ir.has_dtype(like, np.bool_) else _LARGEST_CONSTANT
+        if rules.is_real(like) and 0 < ir.size(like) <= most and not isinstance(value, jax.core.Tracer):
             array = np.asarray(value).astype(ir.dtype(like)).ravel()
             first = array[:1].tobytes()
             if array.tobytes() == first * array.size:

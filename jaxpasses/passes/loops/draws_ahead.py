@@ -70,9 +70,8 @@ def _find(loop: ir.Loop, body: Graph) -> _Draws | None:
     made = {*(carry.old for carry in keys), *(var for node in early for var in body.eqns[node].outvars)}
     drawn = [var for var in ir.free_variables(rest, results) if var in made]
     with_constants = sorted(constant.intersection(order.ancestors(drawing)).union(drawing))
-    return _Draws(
-        keys, *([body.eqns[node] for node in nodes] for nodes in (sorted(chain), with_constants)), rest, drawn
-    )
+    advancing, eqns = ([body.eqns[node] for node in nodes] for nodes in (sorted(chain), with_constants))
+    return _Draws(keys, advancing, eqns, rest, drawn)
 
 
 def _holds_keys(var: ir.Var) -> bool:

@@ -10,6 +10,7 @@ from jax import lax
 
 from jaxpasses import ir
 from jaxpasses.analysis.demand.spans import WHOLE, Part, Span
+from jaxpasses.analysis.marks import IN_RANGE
 from jaxpasses.passes.parts import origins
 from jaxpasses.passes.parts.cuts import Cut, CutRule, Request, along_labels
 from jaxpasses.passes.parts.taking import Places
@@ -87,6 +88,7 @@ def _gather(request: Request) -> Cut | None:
     return Cut([WHOLE], [(whole, part), (indices, WHOLE)], build, takes_rows=True)
 
 
+@IN_RANGE.scope()
 def in_bounds(eqn: ir.Eqn, indices: Any) -> Any:
     """For each slice of a gather or a scatter, whether it lies inside the operand."""
     counts, sizes, most = ir.shape(eqn.invars[0]), ir.slice_sizes(eqn), jnp.iinfo(indices.dtype).max

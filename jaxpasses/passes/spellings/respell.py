@@ -47,7 +47,7 @@ class Respell(Pass):
         for option in ("prefer", "avoid"):
             object.__setattr__(self, option, _names(option, getattr(self, option)))
 
-    @functools.cached_property
+    @property
     def _spellings(self) -> list[Spelling]:
         allowed = [one for one in SPELLINGS if one.name not in self.avoid]
         return sorted(allowed, key=lambda one: one.name not in self.prefer)

@@ -23,6 +23,10 @@ class SmallCalls(Pass):
 def _ask(loop: ir.Eqn, site: Site) -> Offer | None:
     if not ONE_KERNEL.is_on(loop) or site.context.differentiable:
         return None
+    # In a shard_map, the last barrier gives all results one type.
+    varying = frozenset[Any]().union(*map(ir.varying_axes, loop.invars))
+    if any(ir.varying_axes(var) != varying for var in loop.outvars):
+        return None
     eqns = [loop, *(eqn for body in ir.bodies(loop) for eqn in ir.walk(body.jaxpr))]
     # Calls that other repairs have added are inlined by XLA.
     if not all(eqn.primitive.name == "jit" or one_kernel.fits(eqn, site.target) for eqn in eqns):
@@ -42,4 +46,4 @@ def _as_one_kernel(loop: ir.Eqn, *operands: Any) -> list[Any]:
         return ir.bind(loop, args), [x.ravel()[0] for x in args]
 
     call = xla_metadata_call(run, xla_cpu_small_call="true", inlineable="false")
-    return lax.optimization_barrier(call(*lax.optimization_barrier(operands)))[0]
+    return lax.optimization_barrier(call(*map(lax.optimization_barrier, operands)))[0]

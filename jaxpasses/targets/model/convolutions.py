@@ -67,7 +67,7 @@ def _in_the_library(conv: ir.Convolution, patches: int, rates: Rates) -> float:
         multiplying *= conv.groups
     elif conv.groups > 1:
         return multiplying + rates.element * (_TO_BEGIN_IN_A_GROUP * patches + _TO_COPY_IN_A_GROUP * elements)
-    copying = _TO_BEGIN_A_PATCH * patches + _TO_COPY * elements
+    copying: float = _TO_BEGIN_A_PATCH * patches + _TO_COPY * elements
     copying += _TO_READ_A_WEIGHT * conv.batch * ir.size(conv.eqn.invars[1])
     if conv.has_holes and (len(conv.axes) == 3 or conv.taps > conv.positions):
         copying += _TO_COPY_WITH_HOLES * elements

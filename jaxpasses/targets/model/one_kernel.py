@@ -28,7 +28,7 @@ def is_small(eqn: ir.Eqn) -> bool:
     if not all(ir.is_array(atom) and ir.has_static_shape(atom) for atom in atoms):
         return False
     if eqn.primitive.name in _PICKING | families.SCATTERS:
-        atoms = () if ir.bodies(eqn) else [ir.slices_of(eqn) if eqn.primitive.name != "slice" else eqn.outvars[0]]
+        atoms = () if ir.bodies(eqn) else (ir.slices_of(eqn) if eqn.primitive.name != "slice" else eqn.outvars[0],)
     return all(ir.size(atom) < _LEAST_FOR_A_LIBRARY for atom in atoms)
 
 

@@ -69,7 +69,11 @@ class Rates:
     def allocating(self, nbytes: float) -> float:
         """The time that it adds to a program to have so much more scratch memory."""
         is_mapped = self.platform == "cpu" and nbytes > LARGEST_REUSED
-        return self.fresh_byte * max(nbytes, 0) * (_TO_MAP if is_mapped else 1)
+        return self.mapping(nbytes) if is_mapped else self.fresh_byte * max(nbytes, 0)
+
+    def mapping(self, nbytes: float) -> float:
+        """The same, if the process has just given its free memory back."""
+        return _TO_MAP * self.fresh_byte * nbytes
 
     def copying(self, atoms: Iterable[ir.Atom]) -> float:
         return self.kernel + (self.fresh_byte + self.byte) * sum(map(ir.nbytes, atoms))

@@ -136,3 +136,13 @@ def slows_short_rows_of_bfloat16() -> bool:
 def sorts_ordered_keys_quickly(target: Rates) -> bool:
     """Whether keys that are in order already take a quarter of the time. Seen on 0.12.2, and not on 0.10.2."""
     return target.platform == "cpu" and _RELEASE > (0, 10, 2)
+
+
+def slows_sums_of_leading_axes() -> bool:
+    """Whether `(a / b).sum(0)` takes fifty times as long if `b` is broadcast. Seen on 0.10.2, and not on 0.11.1."""
+    return _RELEASE < (0, 11, 1)
+
+
+def streams_products_quickly() -> bool:
+    """Whether XLA's own blocks for `exp(x @ y.T) @ w` beat ours. Seen on 0.12.2, and not on 0.10.2 or 0.11.1."""
+    return _RELEASE >= (0, 12)

@@ -9,7 +9,7 @@ from jaxpasses import ir
 from jaxpasses.analysis import axes, families
 from jaxpasses.analysis.marks import is_fallback
 from jaxpasses.targets.gain import Gain
-from jaxpasses.targets.model import kernels
+from jaxpasses.targets.model import kernels, releases
 from jaxpasses.targets.model.target import Target, hoisted_time
 
 # A loop must be able to save this many times what its test costs.
@@ -167,7 +167,9 @@ def fusing(loop: ir.Jaxpr, code: ir.Jaxpr, target: Target) -> Gain:
     """One kernel saves all starts. It runs on one core, and XLA's older code generator vectorizes less."""
     before = target.at_worst.timing(loop).of_body
     work = target.at_worst.in_chunks.work(code, code.eqns) + target.element * _TO_COMPUTE_ALONE * _results(code)
-    return Gain(before - work, work)
+    # The call that asks an earlier XLA for it copies what the loop writes.
+    copies = 0.0 if releases.compiles_loops_whole(target) else target.copying(loop.outvars)
+    return Gain(before - work, work + copies)
 
 
 def _results(jaxpr: ir.Jaxpr) -> float:

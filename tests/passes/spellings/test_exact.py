@@ -181,10 +181,12 @@ DRAWS = {
 @pytest.mark.parametrize("draw", DRAWS)
 def test_the_generator(draw, is_partitionable):
     keys, numbers = jax.random.split(jax.random.key(5), 4), np.arange(3, dtype=np.uint32) - 1
-    batched = jax.vmap(jax.vmap(DRAWS[draw], (None, 0)), (0, None))
+    batched = jax.vmap(jax.vmap(DRAWS[draw]), (0, None))
     with jax.threefry_partitionable(is_partitionable):
         assert_same_bits("straight_threefry", DRAWS[draw], [(keys[0], numbers[0])])
-        assert_same_bits("straight_threefry", batched, [(keys, numbers)])
+        assert_same_bits(
+            "straight_threefry", batched, [(jax.vmap(lambda key: jax.random.split(key, 3))(keys), numbers)]
+        )
 
 
 def test_another_generator_stays():

@@ -48,7 +48,7 @@ def test_errors_are_no_larger_than_lapacks(size, dtype, form):
     with jax.enable_x64(dtype == "float64"):
         solvers = optimize(jnp.linalg.solve, passes=FORMS[form], verify=True), jax.jit(jnp.linalg.solve)
         for condition in np.geomspace(1, 0.01 / np.finfo(dtype).eps, 5):
-            a, x = conditioned(condition, size).astype(dtype), normal(0, 400, size, 1).astype(np.longdouble)
+            a, x = conditioned(condition, size, 3000).astype(dtype), normal(0, 3000, size, 1).astype(np.longdouble)
             b = (a @ x).astype(dtype)
             ours, lapacks = (np.linalg.norm(np.asarray(solve(a, b)) - x, axis=1).mean() for solve in solvers)
             assert ours <= 1.15 * lapacks

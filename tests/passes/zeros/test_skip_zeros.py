@@ -212,3 +212,16 @@ def test_masks_that_hide_single_elements_are_left_alone():
 def test_bad_options(options):
     with pytest.raises(ValueError, match=f"SkipZeros: {next(iter(options))} must be"):
         SkipZeros(**options)
+
+
+def test_masks_that_are_mostly_set_are_left_alone():
+    def dropped(key, x, w):
+        return (jnp.tanh(x @ w) @ w) * jax.random.bernoulli(key, 0.9, (len(x), 1))
+
+    def loss(w, x, labels):
+        return -jax.nn.log_softmax(x @ w)[jnp.arange(len(x)), labels].mean()
+
+    x, w = jnp.ones((2048, 512)), jnp.ones((512, 512))
+    for fun, *args in (dropped, jax.random.key(0), x, w), (jax.value_and_grad(loss, (0, 1)), w, x, jnp.arange(2048)):
+        applied = {remark.pass_name for remark in explain(fun)(*args).remarks if remark.applied}
+        assert not applied & {"SkipZeros", "CompactLanes"}

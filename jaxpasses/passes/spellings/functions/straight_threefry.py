@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.random import threefry_prng_impl
 
 from jaxpasses import ir
 from jaxpasses.analysis.graph import Graph
@@ -22,9 +21,9 @@ from jaxpasses.targets.model import fusion, releases
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PARITY = np.uint32(0x1BD11BDA)
 _ON_KEY_DATA: dict[str, Callable[..., Any]] = {
-    "random_bits": lambda key, bit_width, shape, **_: threefry_prng_impl.random_bits(key, bit_width, shape),
-    "random_split": lambda key, shape, **_: threefry_prng_impl.split(key, shape),
-    "random_fold_in": threefry_prng_impl.fold_in,
+    "random_bits": lambda key, bit_width, shape, **_: ir.THREEFRY.random_bits(key, bit_width, shape),
+    "random_split": lambda key, shape, **_: ir.THREEFRY.split(key, shape),
+    "random_fold_in": ir.THREEFRY.fold_in,
 }
 _EXAMPLES = [
     Example(lambda x: x * jax.random.bernoulli(jax.random.key(1), 0.9, x.shape), [(300, 200)]),
@@ -71,7 +70,7 @@ def _threefry(first_key: Any, second_key: Any, a: Any, b: Any) -> list[Any]:
     keys = first_key, second_key, first_key ^ second_key ^ _PARITY
     a, b = lax.add(a, keys[0]), lax.add(b, keys[1])
     for step in range(1, 6):
-        for bits in np.uint32(_ROTATIONS[(step - 1) % 2]):
+        for bits in np.array(_ROTATIONS[(step - 1) % 2], np.uint32):
             a = lax.add(a, b)
             b = lax.bitwise_xor(a, lax.bitwise_or(lax.shift_left(b, bits), lax.shift_right_logical(b, 32 - bits)))
         a, b = lax.add(a, keys[step % 3]), lax.add(b, lax.add(keys[(step + 1) % 3], np.uint32(step)))

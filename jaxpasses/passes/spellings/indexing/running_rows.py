@@ -54,5 +54,5 @@ def _running(eqn: ir.Eqn, x: Any) -> Any:
         return (earlier, recent, lax.dynamic_update_slice_in_dim(results, total, place, axis)), None
 
     first = lax.index_in_dim(x, -1 if eqn.params["reverse"] else 0, axis)
-    start = {lax.add: jnp.zeros_like(first), lax.mul: jnp.ones_like(first)}.get(combine, first)
+    start = {"cumsum": jnp.zeros_like(first), "cumprod": jnp.ones_like(first)}.get(eqn.primitive.name, first)
     return lax.scan(step, (start, start, jnp.zeros_like(x)), jnp.arange(count, dtype=jnp.uint32))[0][2]

@@ -45,7 +45,8 @@ def _are_clear(shares: Sequence[Any]) -> Any:
 
     A small pivot magnifies the error of each later one.
     """
-    least, are_clear = 1.0, True
+    least: Any = 1.0
+    are_clear = True
     for share in shares:
         are_clear &= share * least > _ROUNDINGS * jnp.finfo(share.dtype).eps
         least = jnp.minimum(share, least)

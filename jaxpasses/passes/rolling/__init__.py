@@ -1,0 +1,1 @@
+"""Turn the code that a Python loop leaves into a loop."""

@@ -1,0 +1,158 @@
+"""Compile the body of a Python loop once, and not once for each trip.
+
+    x = f(x, 0); x = f(x, 1); x = f(x, 2); ...   ->   scan(f, x, [0, 1, 2, ...])
+
+The same operations run on the same values. Trips that share nothing but sums run as a batch, which reorders those sums.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Collection, Iterator, Sequence
+
+import jax.numpy as jnp
+
+from jaxpasses import ir
+from jaxpasses.analysis import families
+from jaxpasses.analysis.axes import has_rule
+from jaxpasses.analysis.graph import Graph
+from jaxpasses.passes.rolling.looping import Rolled
+from jaxpasses.passes.rolling.repeats import Repeat, repeats
+from jaxpasses.passes.rolling.rows import Rows
+from jaxpasses.passes.rolling.trips import Trips, all_trips
+from jaxpasses.rewriting import Hazard, Miss, Note, Offer, Pass, Proposal, Rule, Site
+from jaxpasses.targets import Gain, Target
+from jaxpasses.targets.prices import rolling as prices
+
+
+@dataclasses.dataclass(frozen=True)
+class RollLoops(Pass):
+    """Turn operations that repeat into a `scan`, or into a `vmap` if the repeats are independent.
+
+    Attributes:
+        min_seconds: The time to compile that a loop must spare. 0 takes every legal chance, even if it runs slower.
+    """
+
+    min_seconds: float = 0.25
+    _runs_first = True
+
+    def __post_init__(self) -> None:
+        self._require_at_least(0, "min_seconds")
+
+    def _rules(self, target: Target) -> Sequence[Rule]:
+        return [Rule(None, self._propose)]
+
+    def _propose(self, site: Site) -> Iterator[Proposal]:
+        graph = site.graph
+        if len(graph.eqns) < 3 or prices.most_to_compile(graph.eqns) < self.min_seconds:
+            return
+        found = _disjoint_trips(graph, prices.LEAST_TRIPS if self.min_seconds else 3)
+        # A backward loop may win back what its forward loop loses, so all are first priced together.
+        plan = self._plan(found, site, is_picky=False)
+        if self.min_seconds and not site.losses.allow(plan.share_lost):
+            plan = self._plan(found, site, is_picky=True)
+        yield from plan.misses
+        if plan.loops:
+            site.losses.share += max(plan.share_lost, 0)
+            yield _offer(plan.loops, graph)
+
+    def _plan(self, found: Sequence[Trips], site: Site, *, is_picky: bool) -> _Plan:
+        rows, plan = Rows(site.graph), _Plan()
+        for trips in map(rows.trimmed, found):
+            in_rows = {place: common for place, atoms in trips.varying.items() if (common := rows.common(atoms))}
+            is_batched = _are_independent(trips) and prices.fits_a_batch(trips.body, trips.count, site.timing)
+            if self.min_seconds:
+                spared = prices.to_compile(site.graph.eqns[trips.start + trips.period : trips.nodes.stop], site.timing)
+                # Otherwise each row that an earlier loop has stacked would be cut out again.
+                follows = any(rows.is_stacked_by_a_loop(trips.varying[place][0]) for place in in_rows)
+                if spared < self.min_seconds and not follows:
+                    continue
+                copied = {tuple(ir.variables(x)) for place, x in trips.varying.items() if place not in in_rows} - {()}
+                share, reason = _share_lost(trips, copied, is_batched, site), ""
+                if _may_have_a_mask(trips) and any(len(ir.shape(own[0])) > 1 for own in copied):
+                    reason = "they have arrays of their own and a mask, which other passes follow only outside a loop"
+                elif is_picky and not site.losses.allow(plan.share_lost + share):
+                    reason = f"as a loop they would make the program {share:.0%} slower"
+                if reason:
+                    reason = f"these {trips.count} repeats take about {spared:.1f} s to compile, but {reason}"
+                    plan.misses += [Miss(reason, at=trips.body[0])] * (spared > prices.NOTABLE_SECONDS)
+                    continue
+                plan.share_lost += share
+            plan.loops.append(Rolled(trips, in_rows, rows.add(trips), is_batched))
+        return plan
+
+
+@dataclasses.dataclass
+class _Plan:
+    loops: list[Rolled] = dataclasses.field(default_factory=list)
+    misses: list[Miss] = dataclasses.field(default_factory=list)
+    share_lost: float = 0.0
+
+
+def _disjoint_trips(graph: Graph, least: int) -> list[Trips]:
+    found, is_taken = [], bytearray(len(graph.eqns))
+    for repeat in repeats(graph, least):
+        # Neighbours may have a few operations in common.
+        start, stop = is_taken.find(0, repeat.start, repeat.stop), repeat.stop
+        if start >= 0 and (next_taken := is_taken.find(1, start, stop)) >= 0:
+            stop = next_taken
+        for trips in all_trips(Repeat(start, stop, repeat.period), graph, least) if start >= 0 else ():
+            found.append(trips)
+            is_taken[trips.start : trips.nodes.stop] = bytes([1]) * len(trips.nodes)
+    return sorted(found, key=lambda trips: trips.start)
+
+
+def _are_independent(trips: Trips) -> bool:
+    """A branch or a loop would do more work in a batch."""
+    if any(place.step not in trips.sums for place in trips.carried):
+        return False
+    totals = [trips.body[step].outvars[0] for step in trips.sums]
+    is_rounded_alike = all(ir.has_dtype(var, jnp.number) and ir.dtype(var).itemsize >= 4 for var in totals)
+    has_pads = any(trips.body[step].primitive.name == "pad" for step in trips.moving)
+    return is_rounded_alike and not has_pads and all(map(has_rule, trips.body))
+
+
+def _may_have_a_mask(trips: Trips) -> bool:
+    """Masks are given as flags, or made of positions, lengths and ids."""
+    given = [var for var in ir.free_variables(trips.body) if ir.has_dtype(var, jnp.bool_)]
+    integers = [x for eqn in trips.body for x in eqn.invars if ir.has_dtype(x, jnp.signedinteger)]
+    return any(ir.size(x) > 1 for x in (*given, *integers))
+
+
+def _share_lost(trips: Trips, copied: Collection[Sequence[ir.Var]], is_batched: bool, site: Site) -> float:
+    """Negative if the loop is faster."""
+    # What is fused and what is constant shows in a later trip. The first reads from outside.
+    later = trips.within(1, trips.count)
+    in_place = {total.step for total in trips.patches.values()}
+    in_place.update(step for step, eqn in enumerate(trips.body) if eqn.primitive.name in families.WRITES)
+    carried = {trips.links[place].source for place in trips.carried}
+    body = prices.Body(
+        later.body,
+        trips.count,
+        carried=[later.results(place)[0] for place in carried if place.step not in in_place],
+        stacked=[later.results(place)[0] for place in trips.stacked],
+        fed=[own[0] for own in dict.fromkeys(tuple(ir.variables(x)) for x in trips.varying.values()) if own],
+        copied=[var for own in copied for var in own],
+        folded=[eqn for eqn in later.body if eqn.outvars[0] in site.graph.constants],
+        spared=[later.body[step] for pad, total in trips.patches.items() for step in (pad, total.step)],
+    )
+    loss = prices.loss(body, is_batched, site.timing, site.target)
+    return math.copysign(site.share_lost(Gain(0, 0, abs(loss))), loss)
+
+
+def _offer(loops: Sequence[Rolled], graph: Graph) -> Offer:
+    order, rolled = graph.order, {node for loop in loops for node in loop.trips.nodes}
+    read = {var for loop in loops for var in ir.variables(loop.reads())} | order.results
+    offers, notes = [], []
+    for loop in loops:
+        trips = loop.trips
+        wanted = [
+            var for var in order.escaping(trips.nodes) if var in read or not rolled.issuperset(order.readers[var])
+        ]
+        outputs, build = [*wanted, *loop.stacks.values()], functools.partial(loop.run, wanted)
+        offers.append(Offer.replaying(build, loop.reads(), at=trips.body[0], replaces=trips.nodes, outputs=outputs))
+        kind = "batch" if loop.is_batched else "loop"
+        notes.append(Note(trips.body[0], f"{trips.count} repeats of this code are compiled once, as a {kind}"))
+    return dataclasses.replace(offers[0], companions=offers[1:], notes=notes, hazards=Hazard.INDEXES)

@@ -1,0 +1,1 @@
+"""Compute large values a block at a time."""

@@ -1,0 +1,82 @@
+"""What it spares to compile a repeated body once, and what the loop then costs to run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jaxpasses import ir
+from jaxpasses.analysis import families
+from jaxpasses.targets.model import fusion
+from jaxpasses.targets.model.target import Target, Timing
+
+LEAST_TRIPS = 6
+# A remark says why repeats that take this long to compile are left.
+NOTABLE_SECONDS = 1.0
+# XLA's seconds to compile each equation and each kernel, and the generator, which holds a loop of its own.
+_FOR_AN_EQUATION, _FOR_A_KERNEL, _FOR_THE_GENERATOR = 3e-4, 5e-3, 2e-2
+# A batch stores the values of all trips at once. Beyond so many bytes they leave the caches.
+_LARGEST_BATCH = 2**24
+# The kernels that a trip adds, to count and to test.
+_KERNELS_OF_A_TRIP = 3
+
+
+class Body(NamedTuple):
+    """One of `trips` trips.
+
+    Attributes:
+        carried, stacked: Its results that the next trip reads, and those that are kept from every trip.
+        fed: Its operands that are rows of a stack.
+        copied: The values of all trips that must first be stacked.
+        folded: Its work on constants, which XLA does as it compiles.
+        spared: Its work that a loop does not need.
+    """
+
+    eqns: Sequence[ir.Eqn]
+    trips: int
+    carried: Sequence[ir.Var]
+    stacked: Sequence[ir.Var]
+    fed: Sequence[ir.Var]
+    copied: Sequence[ir.Var]
+    folded: Sequence[ir.Eqn]
+    spared: Sequence[ir.Eqn]
+
+
+def most_to_compile(eqns: Sequence[ir.Eqn]) -> float:
+    """A bound that needs no analysis."""
+    return sum(_FOR_A_KERNEL * ir.code_size(eqn) + _FOR_THE_GENERATOR * _draws(eqn) for eqn in eqns)
+
+
+def to_compile(eqns: Sequence[ir.Eqn], timing: Timing) -> float:
+    return sum(
+        _FOR_AN_EQUATION
+        + _FOR_A_KERNEL * (_is_kernel(eqn, timing) + (ir.code_size(eqn) - 1) / 4)
+        + _FOR_THE_GENERATOR * _draws(eqn)
+        for eqn in eqns
+    )
+
+
+def _draws(eqn: ir.Eqn) -> bool:
+    return eqn.primitive.name in families.RANDOM
+
+
+def _is_kernel(eqn: ir.Eqn, timing: Timing) -> bool:
+    return any(map(timing.is_stored, eqn.outvars)) and not fusion.is_same_memory(eqn)
+
+
+def fits_a_batch(eqns: Sequence[ir.Eqn], trips: int, timing: Timing) -> bool:
+    return trips * sum(ir.nbytes(eqn.outvars[0]) for eqn in eqns if _is_kernel(eqn, timing)) <= _LARGEST_BATCH
+
+
+def loss(body: Body, is_batched: bool, timing: Timing, target: Target) -> float:
+    """How much longer the loop runs than the repeats. It ends XLA's fusions, and reads and writes through stacks."""
+    stacking = (target.kernel * len(body.copied) + target.traffic(body.copied)) + target.storing(body.copied)
+    folded = timing.total(eqn for eqn in body.folded if eqn.primitive.name not in families.VIEWS)
+    if is_batched:
+        starts = target.kernel * sum(_is_kernel(eqn, timing) for eqn in body.eqns)
+        return stacking + body.trips * (folded - starts)
+    moved = [*body.stacked, *body.fed]
+    each = target.kernel * (_KERNELS_OF_A_TRIP + len(moved)) + 2 * target.traffic(moved)
+    # A carry goes through memory while the trip computes.
+    each += max(2 * target.traffic(body.carried) - timing.total(body.eqns) / 2, target.traffic(body.carried) / 2)
+    return stacking + body.trips * (each + folded - timing.total(body.spared))

@@ -1,0 +1,128 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import unrolled
+from helpers import assert_close, count, normal, refusal, rewritten
+
+from jaxpasses import explain, optimize
+from jaxpasses.passes import RollLoops
+from jaxpasses.targets.model.compiling import size_of
+
+FORCED = RollLoops(min_seconds=0)
+ROWS = normal(0, 9, 5)
+
+
+def gradient(fun):
+    return jax.grad(lambda rows: sum(jnp.sin(x).sum() for x in jax.tree.leaves(fun(rows)) if x.dtype == np.float32))
+
+
+def assert_rolled_alike(fun, *args):
+    fast = optimize(fun, passes=[FORCED], verify=True)
+    assert any(remark.applied for remark in explain(fast)(*args).remarks)
+    assert_close(fast(*args), jax.jit(fun)(*args))
+
+
+@pytest.mark.parametrize("kind", unrolled.KINDS)
+def test_results_agree(kind):
+    assert_rolled_alike(kind, ROWS)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("kind", unrolled.KINDS)
+def test_gradients_agree(kind):
+    assert_rolled_alike(gradient(kind), ROWS)
+
+
+@pytest.mark.parametrize(
+    "kind", [unrolled.times, unrolled.leapfrog, unrolled.draws, unrolled.branches, unrolled.nested]
+)
+def test_the_code_does_not_grow_with_the_trips(kind):
+    few, many = (size_of(rewritten(FORCED, kind, normal(0, trips, 5))) for trips in (10, 50))
+    assert many <= few + 2
+
+
+def test_a_backward_loop_reads_the_forward_loops_stacks_and_adds_to_one_row():
+    after = rewritten(RollLoops(), gradient(unrolled.writes), normal(0, 50, 2048))
+    assert count(after, "scan") == 2 and count(after, "pad") < 8 and size_of(after) < 120
+
+
+def test_independent_trips_become_a_batch():
+    after = rewritten(FORCED, lambda w, rows: sum([jnp.tanh(row @ w) for row in rows]), normal(1, 5, 5), ROWS)
+    assert (count(after, "scan"), count(after, "dot_general")) == (0, 1)
+
+
+def test_weak_types_and_integers_stay():
+    def fun(x):
+        seen = []
+        for i in range(9):
+            x = x * 3 + i
+            seen.append(x % 7)
+        return x, seen
+
+    got, want = optimize(fun, passes=[FORCED], verify=True)(1), jax.jit(fun)(1)
+    assert got == want and all(x.weak_type for x in jax.tree.leaves(got))
+
+
+@pytest.mark.parametrize("odd", [0, 3, 8, 15])
+def test_a_trip_that_reads_something_else_keeps_its_operand(odd):
+    def fun(a, b):
+        for i in range(16):
+            c = jnp.sin(a)
+            a = c * (b if i == odd else a) + (c if i != odd + 1 else a)
+        return a
+
+    assert_rolled_alike(fun, ROWS[0], ROWS[1])
+
+
+def test_inner_loops_that_differ_in_a_constant_stay_apart():
+    def fun(x):
+        for i in range(6):
+            x = jax.lax.fori_loop(0, 2, lambda _, x, i=i: x * 0.5 + i, x)
+        return x
+
+    refusal(FORCED, fun, ROWS)
+
+
+def test_effects_stay_as_they_are():
+    def fun(x):
+        for _ in range(6):
+            x = jnp.sin(x)
+            jax.debug.print("{}", x, ordered=True)
+        return x
+
+    refusal(FORCED, fun, ROWS)
+
+
+def test_a_short_loop_and_one_that_xla_fuses_stay():
+    refusal(RollLoops(), unrolled.recurrence, ROWS)
+
+    def polynomial(x):
+        total = x
+        for i in range(500):
+            total = total * x + i
+        return total
+
+    refusal(RollLoops(), polynomial, normal(0, 1_000_000))
+
+
+def layers(weights, x, is_kept=None):
+    for w in weights:
+        x = jnp.tanh(x @ w) if is_kept is None else jnp.where(is_kept, jnp.tanh(x @ w), 0)
+    return x
+
+
+def test_layers_are_rolled_only_where_stacking_their_weights_costs_little():
+    weights = [jax.ShapeDtypeStruct((1024, 1024), "f4")] * 120
+
+    def batch(rows):
+        return jax.ShapeDtypeStruct((rows, 1024), "f4")
+
+    assert count(rewritten(RollLoops(), layers, weights, batch(8192)), "scan") == 1
+    assert "slower" in str(refusal(RollLoops(), layers, weights, batch(8)))
+    assert "a mask" in str(refusal(RollLoops(), layers, weights, batch(8192), np.ones((8192, 1), bool)))
+
+
+def test_a_bad_option():
+    with pytest.raises(ValueError, match="RollLoops: min_seconds must be a number"):
+        RollLoops(min_seconds=-1)

@@ -40,6 +40,7 @@ class Large:
     features: int
     has_gradient: bool
     in_loop: bool
+    dtype: str = "float32"
 
     def _reduced(self, a, b):
         z = PAIRS[self.pairs](a, b)
@@ -52,7 +53,7 @@ class Large:
         return lax.map(lambda scale: fun(a * scale, b), jnp.array([1, 0.5, 0.7])) if self.in_loop else fun(a, b)
 
     def arguments(self, rng):
-        return [jnp.asarray(rng.normal(size=(count, self.features)), "float32") for count in (self.rows, self.columns)]
+        return [jnp.asarray(rng.normal(size=(count, self.features)), self.dtype) for count in (self.rows, self.columns)]
 
 
 def draw(rng):

@@ -28,6 +28,7 @@ class Unrolled:
     rows: int
     width: int
     has_gradient: bool
+    dtype: str = "float32"
 
     def _run(self, w, inputs):
         x, states = inputs[0], []
@@ -45,7 +46,7 @@ class Unrolled:
 
     def arguments(self, rng):
         w, inputs = rng.normal(size=(self.width,) * 2), rng.normal(size=(self.trips, self.rows, self.width))
-        return [jnp.asarray(w / (3 * self.width**0.5), "float32"), jnp.asarray(inputs, "float32")]
+        return [jnp.asarray(w / (3 * self.width**0.5), self.dtype), jnp.asarray(inputs, self.dtype)]
 
 
 def draw(rng):

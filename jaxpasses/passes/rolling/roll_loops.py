@@ -128,6 +128,8 @@ def _share_lost(trips: Trips, copied: Collection[Sequence[ir.Var]], is_batched: 
     in_place = {total.step for total in trips.patches.values()}
     in_place.update(step for step, eqn in enumerate(trips.body) if eqn.primitive.name in families.WRITES)
     carried = {trips.links[place].source for place in trips.carried}
+    # XLA folds no draws, even from a constant seed.
+    draws = any(eqn.primitive.name in families.RANDOM for eqn in trips.body)
     body = prices.Body(
         later.body,
         trips.count,
@@ -135,7 +137,7 @@ def _share_lost(trips: Trips, copied: Collection[Sequence[ir.Var]], is_batched: 
         stacked=[later.results(place)[0] for place in trips.stacked],
         fed=[own[0] for own in dict.fromkeys(tuple(ir.variables(x)) for x in trips.varying.values()) if own],
         copied=[var for own in copied for var in own],
-        folded=[eqn for eqn in later.body if eqn.outvars[0] in site.graph.constants],
+        folded=[] if draws else [eqn for eqn in later.body if eqn.outvars[0] in site.graph.constants],
         spared=[later.body[step] for pad, total in trips.patches.items() for step in (pad, total.step)],
     )
     loss = prices.loss(body, is_batched, site.timing, site.target)

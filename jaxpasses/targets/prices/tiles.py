@@ -22,6 +22,8 @@ _SHARE_THAT_IS_SHORT, _SHARE_FOR_BLOCKS = 1 / 8, 1 / 32
 _SHARE_OF_A_LIMIT = 1 / 3
 # On a CPU, the least value that is worth a look.
 _LEAST_BYTES = 2**22
+# Blocks gain little while scratch memory is reused from call to call. The estimate of it runs high.
+_LEAST_PEAK = 1.45 * LARGEST_REUSED
 # What a core's own cache holds, and its share of all caches. Two cores are fastest on blocks that fit the first.
 _NEAR_CACHE, _CACHE = 2**18, 2**23
 # Assumed: more cores need so many bytes each to stay busy.
@@ -90,7 +92,7 @@ class Memory:
         cost = again + sum(map(self._overhead, loops, sizes))
         stored = self._stored(eqns, outputs)
         saving = 0.0
-        if target.platform == "cpu" and not memory.is_streamed(eqns, outputs, target):
+        if target.platform == "cpu" and self._peak > _LEAST_PEAK and not memory.is_streamed(eqns, outputs, target):
             saving = (
                 self._far_traffic(stored, before) + target.byte * stored + self._allocating * stored / self._all_stored
             )
@@ -118,8 +120,7 @@ class Memory:
     @functools.cached_property
     def _allocating(self) -> float:
         """For each run of this body. A call maps large scratch memory anew, but only once."""
-        is_mapped = self._peak > LARGEST_REUSED and not self._scope.in_callers_loop
-        return self.target.allocating(self._peak) / self._scope.runs if is_mapped else 0.0
+        return 0.0 if self._scope.in_callers_loop else self.target.allocating(self._peak) / self._scope.runs
 
     def _far_traffic(self, stored: float, at_once: float) -> float:
         """What it adds to write values and to read them back, for the part that the caches do not hold."""

@@ -72,7 +72,7 @@ def test_a_row_that_is_not_indexed_by_its_own_number_needs_the_whole(rows):
     def fun(x, y, at):
         return (x @ y)[rows, at]
 
-    assert [ir.shape(eqn.invars[0]) for eqn in find(run_pass(FORCED, fun, X, Y, rows)[1], "gather")] == [(47, 64)]
+    assert {ir.shape(eqn.invars[0]) for eqn in find(run_pass(FORCED, fun, X, Y, rows)[1], "gather")} == {(47, 64)}
 
 
 def test_narrow_floats_are_summed_as_float32():

@@ -75,7 +75,12 @@ def dtype(atom: Atom) -> Any:
 
 
 def has_dtype(atom: Atom, *kinds: Any) -> bool:
-    return is_array(atom) and any(jax.dtypes.issubdtype(dtype(atom), kind) for kind in kinds)
+    return is_array(atom) and _is_one_of(dtype(atom), kinds)
+
+
+@functools.cache
+def _is_one_of(element: Any, kinds: tuple[Any, ...]) -> bool:
+    return any(jax.dtypes.issubdtype(element, kind) for kind in kinds)
 
 
 def has_static_shape(atom: Atom) -> bool:

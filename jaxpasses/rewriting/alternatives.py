@@ -10,15 +10,14 @@ from jaxpasses import ir
 from jaxpasses.analysis.graph import Graph
 from jaxpasses.rewriting.offers import Hazard, Offer
 from jaxpasses.targets import Gain, Target
-from jaxpasses.targets.model.compiling import size_of
+from jaxpasses.targets.model.compiling import growth
 
 
 def priced(eqn: ir.Eqn, code: ir.Jaxpr, inputs: Sequence[ir.Atom], remark: str, graph: Graph, hazards: Hazard) -> Offer:
     """An offer of `code`, which gives the results of `eqn` from `inputs`."""
     original, flat = alone(_only_for(eqn, inputs, graph)), ir.flatten(code, differentiable=False)
     price = functools.partial(gain, original, flat, graph.is_in_loop_or_branch)
-    growth = max(size_of(flat) - size_of(original), 0)
-    return Offer(code, inputs, remark, price=price, hazards=hazards, growth=growth)
+    return Offer(code, inputs, remark, price=price, hazards=hazards, growth=growth(original, flat))
 
 
 def gain(original: ir.Jaxpr, code: ir.Jaxpr, is_in_body: bool, target: Target) -> Gain:

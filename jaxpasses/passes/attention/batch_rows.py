@@ -54,6 +54,8 @@ def _keeps_rows_apart(node: int, batch: Batch, tails: Tails) -> bool:
         # What is left of the rows after a sum over them must be right everywhere, and is zero only in the common tail.
         if rows and not all(own or tails.is_exact(var) for var, own in results):
             return False
-        if not rows and tails.zero[atom] and (found or tails.sums(node)):
+        # It may be summed by itself, as for the gradient of a table of positions, but may not erase another factor.
+        is_alone = eqn.primitive.name in ("reduce_sum", "scatter-add")
+        if not rows and tails.zero[atom] and (found or (tails.sums(node) and not is_alone)):
             return False
     return True

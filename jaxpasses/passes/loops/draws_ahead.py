@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxpasses import ir
+from jaxpasses.analysis import families
 from jaxpasses.analysis.axes.rules import may_be_batched
 from jaxpasses.analysis.copies import has_plain_arrays
 from jaxpasses.analysis.graph import Graph
@@ -48,7 +49,11 @@ def draw_ahead(eqn: ir.Eqn, site: Site) -> Offer | None:
     if site.rule.min_gain and site.share_of_program(price(site.target).net) < loops.LEAST_SHARE_TO_DRAW_AHEAD:
         return None
     remark = f"the random numbers of all {loop.length} trips are drawn before this loop"
-    return Offer(functools.partial(_ahead, loop, draws), eqn.invars, remark, price=price, hazards=Hazard.INDEXES)
+    growth = loops.CODE_TO_DRAW_AHEAD * sum(
+        one.primitive.name in families.RANDOM for one in draws.drawing + draws.chain
+    )
+    build = functools.partial(_ahead, loop, draws)
+    return Offer(build, eqn.invars, remark, price=price, hazards=Hazard.INDEXES, growth=growth)
 
 
 def _find(loop: ir.Loop, body: Graph) -> _Draws | None:

@@ -67,7 +67,8 @@ class RollLoops(Pass):
                 spared = prices.to_compile(site.graph.eqns[trips.start + trips.period : trips.nodes.stop], site.timing)
                 # Otherwise each row that an earlier loop has stacked would be cut out again.
                 follows = any(rows.is_stacked_by_a_loop(trips.varying[place][0]) for place in in_rows)
-                if spared < self.min_seconds and not follows:
+                only_moves = all(eqn.primitive.name in families.VIEWS for eqn in trips.body)
+                if only_moves or (spared < self.min_seconds and not follows):
                     continue
                 copied = {tuple(ir.variables(x)) for place, x in trips.varying.items() if place not in in_rows} - {()}
                 share, reason = _share_lost(trips, copied, is_batched, site), ""

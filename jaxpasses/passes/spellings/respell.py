@@ -25,6 +25,7 @@ from jaxpasses.targets.model import kernels
 # Of the program's time. A spelling that would save less gets no missed remark.
 _NOTABLE_SHARE = 0.02
 _LEAST_SECONDS = 4e-6
+_SPELLED = frozenset(name for one in SPELLINGS if not one.shields for name in one.primitives)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,8 +50,7 @@ class Respell(Pass):
 
     @property
     def _spellings(self) -> list[Spelling]:
-        allowed = [one for one in SPELLINGS if one.name not in self.avoid]
-        return sorted(allowed, key=lambda one: one.name not in self.prefer)
+        return _in_order(tuple(self.prefer), tuple(self.avoid))
 
     def _rules(self, target: Target) -> Sequence[Rule]:
         primitives = {name for one in self._spellings for name in one.primitives}
@@ -78,7 +78,7 @@ class Respell(Pass):
 
     def _fastest(self, eqn: ir.Eqn, target: Target) -> ir.Jaxpr | None:
         """The code that will stand for an equation, as far as the equation alone tells."""
-        if not any(eqn.primitive.name in one.primitives and not one.shields for one in self._spellings):
+        if eqn.primitive.name not in _SPELLED:
             return None
         known = memo.shared(_Fastest)
         key = self, target, signature(eqn)
@@ -90,6 +90,11 @@ class Respell(Pass):
             if paying := [(gain.net, code) for gain, code in gains if gain.pays(self.min_gain)]:
                 known[key] = max(paying, key=lambda pair: pair[0])[1]
         return known[key]
+
+
+@functools.lru_cache(maxsize=64)
+def _in_order(preferred: tuple[str, ...], avoided: tuple[str, ...]) -> list[Spelling]:
+    return sorted((one for one in SPELLINGS if one.name not in avoided), key=lambda one: one.name not in preferred)
 
 
 def _is_tiny(eqn: ir.Eqn, graph: Graph, target: Target) -> bool:

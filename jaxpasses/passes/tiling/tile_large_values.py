@@ -7,6 +7,7 @@ Legal along an axis whose positions stay apart, up to where they are reduced. On
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import math
@@ -24,6 +25,8 @@ from jaxpasses.rewriting.wording import megabytes, named
 from jaxpasses.targets import Gain, Target, for_platform
 from jaxpasses.targets.model import memory
 from jaxpasses.targets.prices import tiles as prices
+
+_MOST_FAILURES = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,16 +68,21 @@ class TileLargeValues(Pass):
         if not (large := [var for var in made if ir.has_static_shape(var) and ir.nbytes(var) >= least]):
             return
         costs = prices.Memory(graph.jaxpr, graph.scope, site.target, self.max_scratch)
+        if self.min_gain and not costs.is_worth_a_look:
+            return
         seen: set[tuple[ir.Var, int]] = set()
+        # The layers of a model are alike, so what fails in one is not planned again for each.
+        failures = collections.Counter[object]()
         for seed in sorted(large, key=ir.nbytes, reverse=True):
+            node, kind = graph.order.node_of[seed], (seed.aval, graph.eqns[graph.order.node_of[seed]].primitive)
             is_held = memory.is_held(seed, graph.jaxpr, site.target) or not self.min_gain
-            if not is_held or seed in graph.order.results or graph.order.node_of[seed] in site.fixed:
+            if not is_held or seed in graph.order.results or node in site.fixed or failures[kind] >= _MOST_FAILURES:
                 continue
             axes = [axis for axis, size in enumerate(ir.shape(seed)) if size > 1 and (seed, axis) not in seen]
-            regions = [Region(graph, seed, axis, site.fixed) for axis in axes]
-            seen.update(*(region.seen for region in regions))
-            if regions:
+            if regions := [Region(graph, seed, axis, site.fixed) for axis in axes]:
+                seen.update(*(region.seen for region in regions))
                 yield self._best(seed, regions, costs, site)
+                failures[kind] += node not in site.claimed
 
     def _best(self, seed: ir.Var, regions: Sequence[Region], costs: prices.Memory, site: Site) -> Proposal:
         tilings = [_Tiling(region, stages, costs) for region in regions if region.cuts and (stages := plan(region))]

@@ -21,10 +21,18 @@ MOST_COPIES = 64
 _LEAST_SIZE = 4000
 # All rewrites together may add this many times the program's size.
 _MOST_GROWTH = 2
+# LLVM takes long to vectorize a chain of bit operations, such as the generator. Each shift counts so many equations.
+_FOR_A_SHIFT = 8
 
 
 def size_of(program: ir.Jaxpr) -> int:
     return sum(map(ir.code_size, program.eqns))
+
+
+def growth(original: ir.Jaxpr, code: ir.Jaxpr) -> int:
+    """How many usual equations take as long to compile as what `code` adds."""
+    shifts = sum(eqn.primitive.name.startswith("shift_") for eqn in ir.walk(code) if ir.size(eqn.outvars[0]) > 1)
+    return max(size_of(code) - size_of(original), 0) + _FOR_A_SHIFT * shifts
 
 
 class _Opening:

@@ -85,10 +85,11 @@ class Fusion:
         return name not in _NEVER_REPEATED or (len(self._kernels[var]) < 2 and var not in self._reused)
 
     def _computes_operand(self, eqn: ir.Eqn, position: int) -> bool:
-        name = eqn.primitive.name
+        name, maker = eqn.primitive.name, self.producer.get(eqn.invars[position])  # type: ignore[arg-type]
+        if name == "gather" and position == 0 and maker and maker.primitive.name == "concatenate":
+            return False
         if name == "dot_general":
             # A transpose is folded into the product's dimension numbers.
-            maker = self.producer.get(eqn.invars[position])  # type: ignore[arg-type]
             if maker is None or maker.primitive.name != "transpose" or len(ir.shape(maker.outvars[0])) != 2:
                 return False
             self._needed_in_memory.update(ir.variables(maker.invars))

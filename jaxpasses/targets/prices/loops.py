@@ -180,6 +180,8 @@ def _results(jaxpr: ir.Jaxpr) -> float:
 
 
 LEAST_SHARE_TO_DRAW_AHEAD = 0.15
+# A vectorized generator takes as long to compile as so many equations.
+CODE_TO_DRAW_AHEAD = 300
 # Larger draws are vectorized as they are. In bytes for each trip, and for all.
 _LARGEST_DRAW, _MOST_DRAWN = 256, 2**25
 

@@ -34,8 +34,8 @@ def may_be_self_attention(scores: ir.Var) -> bool:
 
 
 def shorter_lengths(length: int, most: float) -> list[int]:
-    """Each is one more copy of the model, so a large one gets only the first."""
-    quarters = [2, 1, 3][: max(int(most), 1)]
+    """Each is one more copy of the model, so a large one gets only the first. Three quarters would not repay theirs."""
+    quarters = [2, 1][: max(int(most), 1)]
     return sorted(length * quarter // 4 for quarter in quarters)
 
 

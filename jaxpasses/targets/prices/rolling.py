@@ -70,7 +70,8 @@ def fits_a_batch(eqns: Sequence[ir.Eqn], trips: int, timing: Timing) -> bool:
 
 def loss(body: Body, is_batched: bool, timing: Timing, target: Target) -> float:
     """How much longer the loop runs than the repeats. It ends XLA's fusions, and reads and writes through stacks."""
-    stacking = (target.kernel * len(body.copied) + target.traffic(body.copied)) + target.storing(body.copied)
+    stacking = target.kernel * len(body.copied) + 2 * target.traffic(body.copied)
+    stacking += target.allocating(sum(map(ir.nbytes, body.copied)))
     folded = timing.total(eqn for eqn in body.folded if eqn.primitive.name not in families.VIEWS)
     if is_batched:
         starts = target.kernel * sum(_is_kernel(eqn, timing) for eqn in body.eqns)
@@ -79,4 +80,7 @@ def loss(body: Body, is_batched: bool, timing: Timing, target: Target) -> float:
     each = target.kernel * (_KERNELS_OF_A_TRIP + len(moved)) + 2 * target.traffic(moved)
     # A carry goes through memory while the trip computes.
     each += max(2 * target.traffic(body.carried) - timing.total(body.eqns) / 2, target.traffic(body.carried) / 2)
+    # A stack is filled with zeros first, and all its rows live as long as the last.
+    if (stacks := body.trips * sum(map(ir.nbytes, body.stacked))) > _LARGEST_BATCH:
+        stacking += target.byte * stacks + target.allocating(stacks) / 2
     return stacking + body.trips * (each + folded - timing.total(body.spared))

@@ -15,7 +15,7 @@ from jaxpasses.targets.prices import chunks
 from jaxpasses.targets.prices.chunks import ChunkCosts
 
 # Work under a branch is compiled twice, and must be this share of the program's time. Other work is only wrapped.
-LEAST_SHARE_UNDER_A_BRANCH, LEAST_SHARE = 0.05, 0.001
+LEAST_SHARE_UNDER_A_BRANCH, LEAST_SHARE = 0.2, 0.001
 
 # In cheap elementwise operations: the least work for one flag.
 _LEAST_WORK = 1000

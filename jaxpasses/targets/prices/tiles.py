@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -21,7 +22,7 @@ _SHARE_THAT_IS_SHORT, _SHARE_FOR_BLOCKS = 1 / 8, 1 / 32
 # The share of a limit that blocks get. The rest is for all that lives beside them, and for the estimate's error.
 _SHARE_OF_A_LIMIT = 1 / 3
 # On a CPU, the least value that is worth a look.
-_LEAST_BYTES = 2**22
+_LEAST_BYTES = 12e6
 # Blocks gain little while scratch memory is reused from call to call. The estimate of it runs high.
 _LEAST_PEAK = 1.45 * LARGEST_REUSED
 # What a core's own cache holds, and its share of all caches. Two cores are fastest on blocks that fit the first.
@@ -35,10 +36,11 @@ _TO_JUMP = 256
 _SLOWDOWN = 0.05
 
 
-class Blocks(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Blocks:
     """A loop over `count` positions, with what it slices, reads whole, writes in parts and adds up."""
 
-    count: int  # type: ignore[assignment]
+    count: int
     eqns: Sequence[ir.Eqn]
     taken: Sequence[tuple[ir.Atom, int]]
     shared: Sequence[ir.Atom]
@@ -74,6 +76,13 @@ class Memory:
     def __init__(self, jaxpr: ir.Jaxpr, scope: ir.Scope, target: Target, limit: float | None) -> None:
         self._jaxpr, self._scope, self.target, self._limit = jaxpr, scope, target, limit or math.inf
         self._capacity = memory.capacity(target.platform)
+        # For each loop, the bytes that all its blocks hold at once, and in all.
+        self._sizes: dict[Blocks, tuple[int, int]] = {}
+
+    @property
+    def is_worth_a_look(self) -> bool:
+        least = _LEAST_PEAK if self.target.platform == "cpu" else _SHARE_THAT_IS_SHORT * self._capacity
+        return self._peak > min(least, self._limit)
 
     def price(self, eqns: Sequence[ir.Eqn], loops: Sequence[Blocks]) -> Price:
         target, timing = self.target, self.target.timing(self._jaxpr)
@@ -92,7 +101,7 @@ class Memory:
         cost = again + sum(map(self._overhead, loops, sizes))
         stored = self._stored(eqns, outputs)
         saving = 0.0
-        if target.platform == "cpu" and self._peak > _LEAST_PEAK and not memory.is_streamed(eqns, outputs, target):
+        if target.platform == "cpu" and not memory.is_streamed(eqns, outputs, target):
             saving = (
                 self._far_traffic(stored, before) + target.byte * stored + self._allocating * stored / self._all_stored
             )
@@ -127,7 +136,9 @@ class Memory:
         return 2 * self.target.byte * stored * max(1 - _CACHE * self.target.cores / max(at_once, 1), 0)
 
     def _block_bytes(self, loop: Blocks, size: int) -> float:
-        return self._at_once(loop.eqns, loop.totals) * size / loop.count
+        if loop not in self._sizes:
+            self._sizes[loop] = self._at_once(loop.eqns, loop.totals), self._stored(loop.eqns, loop.totals)
+        return self._sizes[loop][0] * size / loop.count
 
     def _shared_traffic(self, loop: Blocks, size: int) -> float:
         """A product packs its whole operand again for each block, and totals are added up. A scatter adds in place."""
@@ -139,13 +150,13 @@ class Memory:
 
     def _overhead(self, loop: Blocks, size: int) -> float:
         target, at_once = self.target, self._block_bytes(loop, size)
-        kernels = sum(eqn.primitive.name not in families.FUSIBLE or self._is_held(eqn.outvars[0]) for eqn in loop.eqns)
+        kernels = 1 + sum(eqn.primitive.name not in families.FUSIBLE for eqn in loop.eqns) * 2
         each = math.ceil(loop.count / size) * kernels * _TO_START_A_KERNEL + self._shared_traffic(loop, size)
         once = 2 * target.traffic(loop.written)
         for atom, axis in loop.taken:
             stretch = ir.nbytes(atom) / math.prod(ir.shape(atom)[:axis]) * size / loop.count
             once += target.traffic([atom]) * (1 + _TO_JUMP / stretch)
-        stored = self._stored(loop.eqns, loop.totals)
+        _, stored = self._sizes[loop]
         once += self._far_traffic(stored, at_once) + target.byte * stored * (at_once > _NEAR_CACHE)
         return each + once + target.mapping(at_once) / self._scope.runs
 

@@ -5,7 +5,8 @@ import pytest
 from attending import BATCH, ENDS, LENGTH, MASKS, WIDTH, model, padded, valid
 from helpers import assert_agree, assert_close, call, normal, refusal, rewritten
 
-from jaxpasses.passes import TrimPadding
+from jaxpasses import explain, optimize
+from jaxpasses.passes import Simplify, TrimPadding
 
 EAGER, LATE = TrimPadding(lengths=[7]), {"differentiable": False}
 X, W = normal(0, BATCH, LENGTH, WIDTH), normal(1, WIDTH, WIDTH)
@@ -89,3 +90,15 @@ def test_lengths_are_checked():
     assert TrimPadding(np.array([64, 32])).lengths == (32, 64)
     with pytest.raises(ValueError, match="TrimPadding: lengths must be positive whole numbers"):
         TrimPadding([0.5])
+
+
+def test_a_trained_table_of_positions_leaves_each_row_its_own_padding():
+    def loss(params, x, real):
+        w, table = params
+        x = jnp.tanh((x + table[jnp.arange(x.shape[1])]) @ w)
+        x += jax.nn.softmax(jnp.where(real[:, :, None] & real[:, None], x @ x.mT, -1e9)) @ x
+        return (x[:, 0] ** 2).sum()
+
+    args = (normal(0, 4, 4), normal(1, 16, 4)), normal(2, 3, 16, 4), np.arange(16) < np.array([[3], [7], [5]])
+    report = explain(optimize(jax.grad(loss), passes=[Simplify(), TrimPadding(lengths=[8])]), measure=True)(*args)
+    assert report.measured.agrees and "full work ran" not in str(report.measured.paths) != "{}"

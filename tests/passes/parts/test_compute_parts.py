@@ -259,3 +259,12 @@ def test_scratch_memory_falls_with_the_work():
     args = jax.ShapeDtypeStruct((4096, 256), np.float32), jax.ShapeDtypeStruct((256, 256), np.float32)
     ours, plain = (jit(fun).lower(*args).compile().memory_analysis().temp_size_in_bytes for jit in (optimize, jax.jit))
     assert 100 * ours < plain
+
+
+def test_rows_of_a_joined_table_are_computed_alone():
+    def fun(steps):
+        angles = jnp.arange(20_000.0)[:, None] * jnp.exp(-jnp.arange(96) / 10)
+        return jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], -1)[steps]
+
+    (cosine,) = find(explain(fun)(np.arange(16)).after, "cos")
+    assert ir.size(cosine.outvars[0]) == 16 * 96

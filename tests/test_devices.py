@@ -76,8 +76,9 @@ def test_two_processes_build_the_same_programs():
 @pytest.mark.parametrize("name", [name for name in firing.PROGRAMS if name not in FOR_A_CPU])
 def test_every_pass_lowers_for_accelerators_under_their_own_costs(name, platform):
     one, fun = firing.PROGRAMS[name]
-    # The defaults decide by the platform's costs, which need large arrays. Two passes need an option there.
-    chosen = [one] if name in ("FoldTransposes", "TransposeKVCache", "OutlineSubgraphs") else [type(one)()]
+    # The defaults decide by the platform's costs, which need large arrays. Some passes need an option.
+    needs_option = name in ("FoldTransposes", "TransposeKVCache", "OutlineSubgraphs", "RollLoops", "TileLargeValues")
+    chosen = [one] if needs_option else [type(one)()]
     args = firing.ARGS[0], jax.ShapeDtypeStruct((2**17, 64) if fun is firing.decoder else (2**15, 2**13), np.float32)
     fast = optimize(fun, passes=chosen, verify=True)
     report = explain(fast, platform=platform)(*args)

@@ -41,7 +41,7 @@ DECISIONS = {
     "tiny_lanes": (lane_select(8, 4), "", "", ""),
     "small_lanes": (lane_select(512, 256), "CompactLanes", "", ""),
     "large_lanes": (lane_select(16384, 4096), *["CompactLanes"] * 3),
-    "lanes_in_a_long_model": (lane_select(512, 256, others=60), "", "", ""),
+    "lanes_in_a_long_model": (lane_select(512, 256, others=60), "RollLoops", "", ""),
     "lanes_in_three_branches": (nested_lane_select(3), "CompactLanes", "", ""),
     "lanes_in_four_branches": (nested_lane_select(4), "", "", ""),
     "tiny_masked_training": (masked_training(8, 4), "", "", ""),
@@ -93,6 +93,8 @@ def applied(program, platform):
     ignored = ["Simplify", "FoldTransposes"] if "decoder" in fun.__qualname__ else ["Simplify"]
     # So does whether XLA makes one kernel of a small loop by itself.
     ignored.append("FuseSmallLoops")
+    # Blocks depend on the machine's memory, and have tests of their own.
+    ignored.append("TileLargeValues")
     return [remark for remark in remarks if remark.applied and remark.pass_name not in ignored]
 
 

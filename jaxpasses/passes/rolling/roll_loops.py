@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jaxpasses import ir
 from jaxpasses.analysis import families
 from jaxpasses.analysis.axes import has_rule
-from jaxpasses.analysis.graph import Graph
+from jaxpasses.analysis.graph import Graph, per_graph
 from jaxpasses.passes.rolling.looping import Rolled
 from jaxpasses.passes.rolling.repeats import Repeat, repeats
 from jaxpasses.passes.rolling.rows import Rows
@@ -25,6 +25,7 @@ from jaxpasses.passes.rolling.trips import Trips, all_trips
 from jaxpasses.rewriting import Hazard, Miss, Note, Offer, Pass, Proposal, Rule, Site
 from jaxpasses.targets import Gain, Target
 from jaxpasses.targets.prices import rolling as prices
+from jaxpasses.targets.prices.positions import may_be_self_attention
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,8 +73,8 @@ class RollLoops(Pass):
                     continue
                 copied = {tuple(ir.variables(x)) for place, x in trips.varying.items() if place not in in_rows} - {()}
                 share, reason = _share_lost(trips, copied, is_batched, site), ""
-                if _may_have_a_mask(trips) and any(len(ir.shape(own[0])) > 1 for own in copied):
-                    reason = "they have arrays of their own and a mask, which other passes follow only outside a loop"
+                if _are_masked_layers(trips, copied):
+                    reason = "they are layers with a mask, which other passes follow only outside a loop"
                 elif is_picky and not site.losses.allow(plan.share_lost + share):
                     reason = f"as a loop they would make the program {share:.0%} slower"
                 if reason:
@@ -115,11 +116,20 @@ def _are_independent(trips: Trips) -> bool:
     return is_rounded_alike and not has_pads and all(map(has_rule, trips.body))
 
 
-def _may_have_a_mask(trips: Trips) -> bool:
-    """Masks are given as flags, or made of positions, lengths and ids."""
-    given = [var for var in ir.free_variables(trips.body) if ir.has_dtype(var, jnp.bool_)]
+def _are_masked_layers(trips: Trips, copied: Collection[Sequence[ir.Var]]) -> bool:
+    """Layers of a model with masked attention, or layers with arrays of their own that read flags, positions or ids."""
+    if any(eqn.primitive.name == "dot_general" for eqn in trips.body) and _has_masked_attention(trips.graph):
+        return True
+    flags = [var for var in ir.free_variables(trips.body) if ir.has_dtype(var, jnp.bool_)]
     integers = [x for eqn in trips.body for x in eqn.invars if ir.has_dtype(x, jnp.signedinteger)]
-    return any(ir.size(x) > 1 for x in (*given, *integers))
+    return any(len(ir.shape(own[0])) > 1 for own in copied) and any(ir.size(x) > 1 for x in (*flags, *integers))
+
+
+@per_graph
+def _has_masked_attention(graph: Graph) -> bool:
+    scores = [eqn.invars[0] for eqn in graph.eqns if eqn.primitive.name == "reduce_max"]
+    makers = [graph.producer(x) for x in ir.variables(scores) if len(ir.shape(x)) > 2 and may_be_self_attention(x)]
+    return any(eqn and eqn.primitive.name in ("add", "convert_element_type", "select_n") for eqn in makers)
 
 
 def _share_lost(trips: Trips, copied: Collection[Sequence[ir.Var]], is_batched: bool, site: Site) -> float:

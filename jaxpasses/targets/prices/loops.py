@@ -167,8 +167,8 @@ def fusing(loop: ir.Jaxpr, code: ir.Jaxpr, target: Target) -> Gain:
     """One kernel saves all starts. It runs on one core, and XLA's older code generator vectorizes less."""
     before = target.at_worst.timing(loop).of_body
     work = target.at_worst.in_chunks.work(code, code.eqns) + target.element * _TO_COMPUTE_ALONE * _results(code)
-    # The call that asks an earlier XLA for it copies what the loop writes.
-    copies = 0.0 if releases.compiles_loops_whole(target) else target.copying(loop.outvars)
+    # The call that asks an earlier XLA for it copies what the loop writes, on the way in and out.
+    copies = 0.0 if releases.compiles_loops_whole(target) else 2 * target.copying(loop.outvars)
     return Gain(before - work, work + copies)
 
 

@@ -18,7 +18,7 @@ _FOR_AN_EQUATION, _FOR_A_KERNEL, _FOR_THE_GENERATOR = 3e-4, 5e-3, 2e-2
 # A batch stores the values of all trips at once. Beyond so many bytes they leave the caches.
 _LARGEST_BATCH = 2**24
 # The kernels that a trip adds, to count and to test.
-_KERNELS_OF_A_TRIP = 3
+_KERNELS_OF_A_TRIP = 2
 
 
 class Body(NamedTuple):
@@ -73,13 +73,15 @@ def loss(body: Body, is_batched: bool, timing: Timing, target: Target) -> float:
     stacking = target.kernel * len(body.copied) + 2 * target.traffic(body.copied)
     stacking += target.allocating(sum(map(ir.nbytes, body.copied)))
     folded = timing.total(eqn for eqn in body.folded if eqn.primitive.name not in families.VIEWS)
+    starts = target.kernel * sum(_is_kernel(eqn, timing) for eqn in body.eqns)
     if is_batched:
-        starts = target.kernel * sum(_is_kernel(eqn, timing) for eqn in body.eqns)
         return stacking + body.trips * (folded - starts)
     moved = [*body.stacked, *body.fed]
     each = target.kernel * (_KERNELS_OF_A_TRIP + len(moved)) + 2 * target.traffic(moved)
     # A carry goes through memory while the trip computes.
     each += max(2 * target.traffic(body.carried) - timing.total(body.eqns) / 2, target.traffic(body.carried) / 2)
+    # A CPU takes twice as long to start a kernel whose code it has not just run.
+    each -= starts if target.platform == "cpu" else 0
     # A stack is filled with zeros first, and all its rows live as long as the last.
     if (stacks := body.trips * sum(map(ir.nbytes, body.stacked))) > _LARGEST_BATCH:
         stacking += target.byte * stacks + target.allocating(stacks) / 2

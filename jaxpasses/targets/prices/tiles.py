@@ -93,8 +93,7 @@ class Memory:
         room = min(_SHARE_FOR_BLOCKS * self._capacity, _SHARE_OF_A_LIMIT * self._limit)
         sizes = [self._size(loop, room) for loop in loops]
         after = max(self._block_bytes(loop, size) for loop, size in zip(loops, sizes))
-        # What one loop leaves to the next is new.
-        after += sum(ir.nbytes(var) for loop in loops for var in loop.written if not self._is_held(var))
+        after += sum(ir.nbytes(var) for loop in loops for var in loop.written)
 
         work = timing.total(eqns)
         again = (1 + _SLOWDOWN) * sum(target.in_chunks.timing(self._jaxpr).total(loop.eqns) for loop in loops) - work

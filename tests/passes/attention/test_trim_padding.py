@@ -5,7 +5,7 @@ import pytest
 from attending import BATCH, ENDS, LENGTH, MASKS, WIDTH, model, padded, valid
 from helpers import assert_agree, assert_close, call, normal, refusal, rewritten
 
-from jaxpasses import explain, optimize
+from jaxpasses import optimize
 from jaxpasses.passes import Simplify, TrimPadding
 
 EAGER, LATE = TrimPadding(lengths=[7]), {"differentiable": False}
@@ -99,6 +99,11 @@ def test_a_trained_table_of_positions_leaves_each_row_its_own_padding():
         x += jax.nn.softmax(jnp.where(real[:, :, None] & real[:, None], x @ x.mT, -1e9)) @ x
         return (x[:, 0] ** 2).sum()
 
-    args = (normal(0, 4, 4), normal(1, 16, 4)), normal(2, 3, 16, 4), np.arange(16) < np.array([[3], [7], [5]])
-    report = explain(optimize(jax.grad(loss), passes=[Simplify(), TrimPadding(lengths=[8])]), measure=True)(*args)
-    assert report.measured.agrees and "full work ran" not in str(report.measured.paths) != "{}"
+    params, x, real = (
+        (normal(0, 4, 4), normal(1, 16, 4)),
+        normal(2, 3, 16, 4),
+        np.arange(16) < np.array([[3], [7], [5]]),
+    )
+    fast = optimize(jax.grad(loss), passes=[Simplify(), TrimPadding(lengths=[8])], verify=True)
+    spoiled = np.where(np.arange(16)[:, None] < 8, x, np.nan)
+    assert_close(fast(params, spoiled, real), jax.grad(loss)(params, x, real))

@@ -7,7 +7,7 @@ from jax import lax
 from jax.experimental.ode import odeint
 
 from jaxpasses import explain, ir, optimize, passes
-from jaxpasses.passes import DropFinishedLanes
+from jaxpasses.passes import DEFAULT, DropFinishedLanes, FuseSmallLoops
 
 DROP = DropFinishedLanes(chunk=3)
 X, W = normal(0, 16, 4), normal(1, 4, 4) / 2
@@ -72,7 +72,8 @@ def test_a_carry_that_nothing_depends_on_is_not_computed(wanted, kept):
 
 def test_equal_counters_write_one_column():
     fun = jax.vmap(lambda trips: lax.fori_loop(0, trips, lambda i, log: log.at[i].set(i * 2), jnp.zeros(30, int)))
-    scatters = find(explain(fun)(INPUTS[3][1]).after, "scatter")
+    unfused = optimize(fun, passes=[one for one in DEFAULT if not isinstance(one, FuseSmallLoops)])
+    scatters = find(explain(unfused)(INPUTS[3][1]).after, "scatter")
     assert [ir.size(eqn.invars[1]) for eqn in scatters] == [1]
     assert_close(optimize(fun)(INPUTS[3][1]), fun(INPUTS[3][1]))
 

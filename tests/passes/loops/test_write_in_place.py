@@ -8,7 +8,7 @@ from helpers import assert_close, normal, refusal
 from jax import lax
 
 from jaxpasses import optimize
-from jaxpasses.passes import WriteInPlace
+from jaxpasses.passes import DEFAULT, FuseSmallLoops, WriteInPlace
 
 TABLE, ROWS = normal(0, 2048, 16), normal(1, 12, 16)
 # Repeated, negative and out of range.
@@ -50,7 +50,8 @@ def test_no_trip_copies_the_table(step):
     def fun(table, places, rows):
         return lax.scan(lambda state, x: (step(*state, *x), None), (table, rows[0]), (places, rows))[0]
 
-    fast = optimize(fun, verify=True)
+    # The call that makes one kernel of a loop copies the table once, outside the entry.
+    fast = optimize(fun, passes=[one for one in DEFAULT if not isinstance(one, FuseSmallLoops)], verify=True)
     loop = fast.lower(TABLE, PLACES, ROWS).compile().as_text().partition("ENTRY")[0]
     assert not re.search(r"f32\[2048,16\]\S* copy\(", loop)
     assert_close(fast(TABLE, PLACES, ROWS), jax.jit(fun)(TABLE, PLACES, ROWS))

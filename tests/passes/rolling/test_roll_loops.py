@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import real_sizes
 import unrolled
 from helpers import assert_close, count, normal, refusal, rewritten
 
@@ -121,6 +122,10 @@ def test_layers_are_rolled_only_where_stacking_their_weights_costs_little():
     assert count(rewritten(RollLoops(), layers, weights, batch(8192)), "scan") == 1
     assert "slower" in str(refusal(RollLoops(), layers, weights, batch(8)))
     assert "a mask" in str(refusal(RollLoops(), layers, weights, batch(8192), np.ones((8192, 1), bool)))
+
+
+def test_a_model_with_masked_attention_is_left_to_the_passes_for_masks():
+    assert "a mask" in refusal(RollLoops(), *real_sizes.padded_batch(256, 128, 2048, depth=200))
 
 
 def test_a_bad_option():

@@ -172,8 +172,8 @@ def test_a_long_running_sum_stays_accurate():
 DRAWS = {
     "bits": lambda key, i: [jax.random.bits(key, (3, 7), dtype) for dtype in ("uint8", "uint16", "uint32")],
     "one": lambda key, i: jax.random.bits(key),
-    "split": lambda key, i: jax.random.key_data(jax.random.split(key, (2, 3))),
-    "fold_in": lambda key, i: jax.random.key_data(jax.random.fold_in(key, i)),
+    "split": lambda key, i: jax.vmap(jax.vmap(jax.random.bits))(jax.random.split(key, (2, 3))),
+    "fold_in": lambda key, i: jax.random.bits(jax.random.fold_in(key, i)),
 }
 
 
@@ -199,7 +199,8 @@ def test_a_hundred_dropouts_add_no_more_code_than_they_repay():
             x = jnp.tanh(x @ w) * jax.random.bernoulli(own, 0.9, x.shape)
         return x
 
-    report = explain(fun)(jax.random.key(0), normal(0, 256, 256), normal(1, 256, 256))
+    unrolled = optimize(fun, passes=[passes.Simplify(), passes.Respell()])
+    report = explain(unrolled)(jax.random.key(0), normal(0, 256, 256), normal(1, 256, 256))
     assert count(report.after, "random_bits") == 100
 
 

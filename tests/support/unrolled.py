@@ -60,6 +60,15 @@ def running_total(rows):
     return totals
 
 
+def late_total(rows):
+    """Each term is added one trip after it is made."""
+    total = term = rows[0]
+    for row in rows:
+        new = jnp.sin(row)
+        total, term = total + term, new
+    return total
+
+
 def windows(rows):
     return sum(jnp.square(rows.ravel()[i : i + 3]).sum() * (i + 1) for i in range(len(rows)))
 
@@ -91,4 +100,4 @@ def nested(rows):
 
 
 KINDS = [recurrence, writes, times, leapfrog, draws, groups, running_total, windows, branches]
-KINDS += [first_trip_is_kept, nested]
+KINDS += [late_total, first_trip_is_kept, nested]

@@ -298,7 +298,7 @@ def test_sparing_a_few_of_many_tiny_kernels_is_left_to_xla(other_steps, is_rewri
     def fun(x, y, w):
         return jnp.stack([turn(x, w, other_steps), turn(y, w, 4)])[0]
 
-    assert bool(applied(fun, floats(32, 3), floats(32, 3), floats(3, 3))) == is_rewritten
+    assert ("ComputeParts" in applied(fun, floats(32, 3), floats(32, 3), floats(3, 3))) == is_rewritten
 
 
 @pytest.mark.parametrize("rows, width, hidden", [(4096, 128, 512), (65536, 64, 64), (512, 1024, 1024)])

@@ -18,6 +18,7 @@ from jaxpasses import ir
 from jaxpasses.analysis import families
 from jaxpasses.analysis.axes import has_rule
 from jaxpasses.analysis.graph import Graph, per_graph
+from jaxpasses.analysis.views import Step
 from jaxpasses.passes.rolling.looping import Rolled
 from jaxpasses.passes.rolling.repeats import Repeat, repeats
 from jaxpasses.passes.rolling.rows import Rows
@@ -108,7 +109,7 @@ def _disjoint_trips(graph: Graph, least: int) -> list[Trips]:
 
 def _are_independent(trips: Trips) -> bool:
     """A branch or a loop would do more work in a batch."""
-    if any(place.step not in trips.sums for place in trips.carried):
+    if any(trips.sums.get(place.step) != 1 - place.number for place in trips.carried):
         return False
     totals = [trips.body[step].outvars[0] for step in trips.sums]
     is_rounded_alike = all(ir.has_dtype(var, jnp.number) and ir.dtype(var).itemsize >= 4 for var in totals)
@@ -127,7 +128,7 @@ def _are_masked_layers(trips: Trips, copied: Collection[Sequence[ir.Var]]) -> bo
 
 @per_graph
 def _has_masked_attention(graph: Graph) -> bool:
-    scores = [eqn.invars[0] for eqn in graph.eqns if eqn.primitive.name == "reduce_max"]
+    scores = [graph.view(eqn.invars[0], Step.COPY).source for eqn in graph.eqns if eqn.primitive.name == "reduce_max"]
     makers = [graph.producer(x) for x in ir.variables(scores) if len(ir.shape(x)) > 2 and may_be_self_attention(x)]
     return any(eqn and eqn.primitive.name in ("add", "convert_element_type", "select_n") for eqn in makers)
 

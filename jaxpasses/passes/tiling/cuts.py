@@ -135,7 +135,10 @@ def cut_at(eqn: ir.Eqn, place: int, axis: int, graph: Graph) -> Cut | None:
         return tuple(labels.index(label) if label in labels else None for labels in side)
 
     cut = Cut(eqn, axes_of(signature.operands), axes_of(signature.results), signature.blocks[label], label)
-    return cut if None not in cut.results or _can_be_combined(eqn) else None
+    if None in cut.results:
+        return cut if _can_be_combined(eqn) else None
+    # A reshape inside a loop can give its results different lengths.
+    return cut if len({ir.shape(var)[own] for var, own in cut.made}) == 1 else None
 
 
 def _can_be_combined(eqn: ir.Eqn) -> bool:

@@ -58,6 +58,16 @@ def test_a_value_that_is_read_along_both_axes_keeps_its_results():
     assert_tiled_alike(fun, X, Y)
 
 
+def test_a_loop_whose_results_have_different_lengths_keeps_both():
+    def fun(x, y):
+        scores = x @ y
+        start = scores, scores[:, :2].ravel()
+        ends = lax.fori_loop(0, 2, lambda _, state: (jnp.sin(state[0]), state[1] + state[0][:, :2].ravel()), start)
+        return ends[0].sum(1), ends[1], jnp.cos(x @ (2 * y)).sum(1)
+
+    assert_tiled_alike(fun, X, Y)
+
+
 def test_labels_and_counts_that_are_out_of_range_keep_their_mode():
     def fun(x, y, labels):
         logits = jnp.tanh(x @ y)

@@ -10,7 +10,7 @@ import sys
 import time
 import tracemalloc
 
-from workloads.scaling import PROGRAMS, traced
+from workloads.scaling import PROGRAMS, UNROLLED, traced
 
 from jaxpasses import Context
 from jaxpasses.pipeline import Pipeline
@@ -23,7 +23,7 @@ def cost(jaxpr, of_memory):
     if of_memory:
         tracemalloc.start()
     start = time.process_time()
-    Pipeline.create(None, strict=False, verify=False).run(jaxpr, Context("cpu", differentiable=False))
+    Pipeline.create(UNROLLED, strict=False, verify=False).run(jaxpr, Context("cpu", differentiable=False))
     seconds, peak = time.process_time() - start, tracemalloc.get_traced_memory()[1] / 2**20
     tracemalloc.stop()
     return peak if of_memory else seconds

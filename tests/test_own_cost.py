@@ -26,6 +26,7 @@ from jaxpasses.pipeline import Pipeline
     "name, rewriter",
     [
         ("no_choices", None),
+        ("no_choices", "RollLoops"),
         ("flags_used_far_apart", "FunctionalizeConds"),
         ("nested_selects", "FunctionalizeConds"),
         ("conds_on_one_flag", "MergeConds"),
@@ -37,7 +38,8 @@ def test_the_number_of_python_calls_grows_linearly(name, rewriter):
     def calls(equations):
         jaxpr, context = scaling.traced(scaling.PROGRAMS[name], equations), Context("cpu", differentiable=False)
         with cProfile.Profile() as profile:
-            Pipeline.create(None, strict=False, verify=False).run(jaxpr, context)
+            chosen = None if rewriter == "RollLoops" else scaling.UNROLLED
+            Pipeline.create(chosen, strict=False, verify=False).run(jaxpr, context)
         applied = {remark.pass_name for remark in context.remarks if remark.applied}
         assert rewriter in applied if rewriter else not applied
         return sum(entry.callcount for entry in profile.getstats())

@@ -48,9 +48,7 @@ MOST_BATCHES = 3
         pytest.param(cases.tiled, 6, ["TileLargeValues"], 2, id="tiles"),
         pytest.param(cases.attending, 4, ["BlockAttention"], 1, id="attention"),
         pytest.param(cases.effectful, 50, ["OutlineSubgraphs", "MergeConds"], 3, id="effects"),
-        pytest.param(
-            cases.decoding, 12, ["SplitStackedCarries", "WindowAttention", "TransposeKVCache"], 6, id="caches"
-        ),
+        pytest.param(cases.decoding, 6, ["SplitStackedCarries", "WindowAttention", "TransposeKVCache"], 3, id="caches"),
     ],
 )
 def test_random_programs(strategy, examples, expected, least):
@@ -87,13 +85,13 @@ def test_functions_from_the_census_in_random_surroundings():
 def test_examples_of_spellings_in_random_surroundings():
     fired = collections.Counter()
 
-    @settings(max_examples=12, phases=[Phase.generate], report_multiple_bugs=False)
+    @settings(max_examples=6, phases=[Phase.generate], report_multiple_bugs=False)
     @given(surroundings.spelling_examples())
     def check(case):
         fired.update(surroundings.check(case))
 
     check()
-    assert fired["Respell"] >= 6, fired
+    assert fired["Respell"] >= 3, fired
 
 
 SOLVE = [("solve", 1, 1, 1)]

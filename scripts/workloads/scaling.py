@@ -5,10 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxpasses import ir
+from jaxpasses import ir, passes
 
 X, W = jax.ShapeDtypeStruct((64, 128), jnp.float32), jax.ShapeDtypeStruct((128, 128), jnp.float32)
 ROWS = np.arange(64)
+# Rolled, these programs would leave the other passes one step to look at.
+UNROLLED = [one for one in passes.DEFAULT if not isinstance(one, passes.RollLoops)]
 
 
 def dear(x, w):

@@ -18,7 +18,6 @@ from jaxpasses import ir
 from jaxpasses.analysis import families
 from jaxpasses.analysis.axes import has_rule
 from jaxpasses.analysis.graph import Graph, per_graph
-from jaxpasses.analysis.views import Step
 from jaxpasses.passes.rolling.looping import Rolled
 from jaxpasses.passes.rolling.repeats import Repeat, repeats
 from jaxpasses.passes.rolling.rows import Rows
@@ -76,6 +75,8 @@ class RollLoops(Pass):
                 share, reason = _share_lost(trips, copied, is_batched, site), ""
                 if _are_masked_layers(trips, copied):
                     reason = "they are layers with a mask, which other passes follow only outside a loop"
+                elif _may_discard_a_product(trips):
+                    reason = "they may discard their work, and a branch around that costs more in a loop"
                 elif is_picky and not site.losses.allow(plan.share_lost + share):
                     reason = f"as a loop they would make the program {share:.0%} slower"
                 if reason:
@@ -126,9 +127,17 @@ def _are_masked_layers(trips: Trips, copied: Collection[Sequence[ir.Var]]) -> bo
     return any(len(ir.shape(own[0])) > 1 for own in copied) and any(ir.size(x) > 1 for x in (*flags, *integers))
 
 
+def _may_discard_a_product(trips: Trips) -> bool:
+    if not any(eqn.primitive.name in ("conv_general_dilated", "dot_general") for eqn in trips.body):
+        return False
+    selects = [eqn for eqn in trips.body if eqn.primitive.name == "select_n" and ir.size(eqn.outvars[0]) > 1]
+    flags = set(ir.variables(eqn.invars[0] for eqn in selects))
+    return any(trips.graph.terms[flag].uniform for flag in flags - trips.graph.constants)
+
+
 @per_graph
 def _has_masked_attention(graph: Graph) -> bool:
-    scores = [graph.view(eqn.invars[0], Step.COPY).source for eqn in graph.eqns if eqn.primitive.name == "reduce_max"]
+    scores = [eqn.invars[0] for eqn in graph.eqns if eqn.primitive.name == "reduce_max"]
     makers = [graph.producer(x) for x in ir.variables(scores) if len(ir.shape(x)) > 2 and may_be_self_attention(x)]
     return any(eqn and eqn.primitive.name in ("add", "convert_element_type", "select_n") for eqn in makers)
 

@@ -190,7 +190,10 @@ def _phase(repeat: Repeat, graph: Graph) -> int:
     for node in range(first - period, first + period):
         for var in order.eqns[node].outvars:
             last = max((reader for reader in order.readers[var] if reader < min(stop, node + 2 * period)), default=node)
-            changes[min(max(node + 1 - first, 0), period)] += ir.nbytes(var) + 1
-            changes[min(max(last + 1 - first, 0), period)] -= ir.nbytes(var) + 1
+            # An arm can be skipped only if it stands in the same trip as its select.
+            is_arm = all(order.eqns[reader].primitive.name == "select_n" for reader in order.readers[var])
+            weight = (ir.nbytes(var) + 1) * (8 if is_arm else 1)
+            changes[min(max(node + 1 - first, 0), period)] += weight
+            changes[min(max(last + 1 - first, 0), period)] -= weight
     passed, spare = list(itertools.accumulate(changes)), (stop - start) % period
     return min(range(period), key=lambda phase: (passed[phase] + 1) * (1 if phase <= spare else 3))

@@ -5,6 +5,7 @@ import pytest
 import real_sizes
 import unrolled
 from helpers import assert_close, count, normal, refusal, rewritten
+from workloads import scaling
 
 from jaxpasses import explain, optimize
 from jaxpasses.passes import RollLoops
@@ -125,7 +126,14 @@ def test_layers_are_rolled_only_where_stacking_their_weights_costs_little():
 
 
 def test_a_model_with_masked_attention_is_left_to_the_passes_for_masks():
-    assert "a mask" in refusal(RollLoops(), *real_sizes.padded_batch(256, 128, 2048, depth=200))
+    assert "a mask" in refusal(RollLoops(), *real_sizes.padded_batch(256, 128, 2048, depth=200), differentiable=False)
+
+
+@pytest.mark.parametrize("name", ["selects_on_many_flags", "flags_used_far_apart", "nested_selects"])
+def test_trips_that_may_discard_a_product_get_branches_instead(name):
+    report = explain(lambda *args: scaling.PROGRAMS[name](100, *args))(0, scaling.X, scaling.W)
+    applied = {remark.pass_name for remark in report.remarks if remark.applied}
+    assert "FunctionalizeConds" in applied and "RollLoops" not in applied
 
 
 def test_a_bad_option():

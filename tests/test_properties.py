@@ -94,6 +94,10 @@ def test_examples_of_spellings_in_random_surroundings():
     assert fired["Respell"] >= 3, fired
 
 
+def test_a_part_stops_where_the_mesh_changes_its_kind():
+    surroundings.check(surroundings.Case("jax.random.bits", "some_lanes", "unsafe_rbg", has_mesh=True))
+
+
 SOLVE = [("solve", 1, 1, 1)]
 
 

@@ -12,6 +12,7 @@ from firing import ARGS, PROGRAMS
 from helpers import X, count, line_of, mesh, tower
 from jax import lax
 from jax.sharding import PartitionSpec as P
+from workloads import scaling
 
 from jaxpasses import explain, optimize
 from jaxpasses.report import costs
@@ -138,7 +139,7 @@ def test_a_large_program_stays_small_in_a_notebook_and_whole_in_a_file(tmp_path)
             x, y = lax.sin(x), lax.cos(y)
         return lax.select(flag, x, y * 2)
 
-    report = explain(fun)(True, X)
+    report = explain(optimize(fun, passes=scaling.UNROLLED))(True, X)
     shown = report._repr_html_()
     assert len(shown) < 100_000 and "report.save" in shown and "= cond" in shown
     report.save(tmp_path / "report.html")

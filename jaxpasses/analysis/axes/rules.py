@@ -29,7 +29,9 @@ def has_rule(eqn: ir.Eqn) -> bool:
         if any("fry" not in str(ir.dtype(key)) for key in keys):
             return False
     if name == "reshard":
-        return all(map(ir.is_unsharded, atoms))
+        # Code for one side cannot index a value that is typed with the other's mesh.
+        meshes = {ir.aval(atom).sharding.mesh for atom in atoms}
+        return all(map(ir.is_unsharded, atoms)) and sum(not mesh.empty for mesh in meshes) <= 1
     return name in _RULES
 
 

@@ -137,6 +137,23 @@ def diffrax_batched_ode():
 
 
 @program
+def diffrax_stiff():
+    """Robertson's reactions, for 64 rates, with an implicit solver."""
+    import diffrax
+
+    def rates(t, y, k):
+        slow, medium, fast = k * y[0], 1e4 * y[1] * y[2], 3e7 * y[1] ** 2
+        return jnp.stack([medium - slow, slow - medium - fast, fast])
+
+    def solve(k):
+        control = diffrax.PIDController(rtol=1e-4, atol=1e-7)
+        term, start = diffrax.ODETerm(rates), jnp.array([1.0, 0, 0])
+        return diffrax.diffeqsolve(term, diffrax.Kvaerno5(), 0, 100, 1e-4, start, k, stepsize_controller=control).ys
+
+    return Workload(jax.vmap(solve), (jnp.linspace(0.03, 0.05, 64),))
+
+
+@program
 def diffrax_gradient():
     import diffrax
 

@@ -17,6 +17,8 @@ NOTABLE_SECONDS = 1.0
 _FOR_AN_EQUATION, _FOR_A_KERNEL, _FOR_THE_GENERATOR = 3e-4, 5e-3, 2e-2
 # A batch stores the values of all trips at once. Beyond so many bytes they leave the caches.
 _LARGEST_BATCH = 2**24
+# A row of up to so many bytes is still in the cache when it is copied to a stack, or read after its copy.
+_SMALL_ROW = 2**17
 # The kernels that a trip adds, to count and to test.
 _KERNELS_OF_A_TRIP = 2
 
@@ -77,9 +79,11 @@ def loss(body: Body, is_batched: bool, timing: Timing, target: Target) -> float:
     if is_batched:
         return stacking + body.trips * (folded - starts)
     moved = [*body.stacked, *body.fed]
-    each = target.kernel * (_KERNELS_OF_A_TRIP + len(moved)) + 2 * target.traffic(moved)
+    each = target.kernel * (_KERNELS_OF_A_TRIP + sum(map(timing.is_stored, moved)) / 2)
+    each += sum(target.traffic([var]) * (0.5 if ir.nbytes(var) <= _SMALL_ROW else 2) for var in moved)
     # A carry goes through memory while the trip computes.
-    each += max(2 * target.traffic(body.carried) - timing.total(body.eqns) / 2, target.traffic(body.carried) / 2)
+    carrying = target.traffic(var for var in body.carried if not timing.is_stored(var))
+    each += max(2 * carrying - timing.total(body.eqns) / 2, carrying / 4)
     # A CPU takes twice as long to start a kernel whose code it has not just run.
     each -= starts if target.platform == "cpu" else 0
     # A stack is filled with zeros first, and all its rows live as long as the last.

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import real_sizes
 import unrolled
-from helpers import assert_close, count, normal, refusal, rewritten
+from helpers import assert_close, count, mesh, normal, refusal, rewritten
 from workloads import scaling
 
 from jaxpasses import explain, optimize
@@ -47,6 +47,12 @@ def test_the_code_does_not_grow_with_the_trips(kind):
 def test_a_backward_loop_reads_the_forward_loops_stacks_and_adds_to_one_row():
     after = rewritten(RollLoops(), gradient(unrolled.writes), normal(0, 50, 2048))
     assert count(after, "scan") == 2 and count(after, "pad") < 8 and size_of(after) < 120
+
+
+@pytest.mark.parametrize("kind", [unrolled.recurrence, unrolled.windows])
+def test_under_an_explicit_mesh_of_one_device(kind):
+    with jax.set_mesh(mesh(jax.sharding.AxisType.Explicit, (1,))):
+        assert_rolled_alike(gradient(kind), ROWS)
 
 
 def test_independent_trips_become_a_batch():

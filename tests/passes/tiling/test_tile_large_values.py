@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import large
 import numpy as np
 import pytest
-from helpers import assert_close, count, find, line_of, normal, refusal, rewritten, run_pass
+from helpers import assert_close, count, find, line_of, mesh, normal, refusal, rewritten, run_pass
 from jax import lax
 
 from jaxpasses import explain, ir, optimize
@@ -39,6 +39,13 @@ def test_results_agree(kind, rows):
 def test_by_default_memory_does_not_grow_with_the_rows_times_the_width(kind):
     fun, *args = kind(40_000, 4096)
     assert scratch(optimize(fun, verify=True), *shapes(*args)) < 40_000 * 4096 * 4 / 10
+
+
+@pytest.mark.parametrize("kind", [large.forces, large.neighbours])
+def test_under_an_explicit_mesh_of_one_device(kind):
+    with jax.set_mesh(mesh(jax.sharding.AxisType.Explicit, (1,))):
+        fun, a, b = kind(47, 64)
+        assert_tiled_alike(fun, jnp.asarray(a), b)
 
 
 def test_forward_and_backward_work_share_a_loop():

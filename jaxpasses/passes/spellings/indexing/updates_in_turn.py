@@ -28,6 +28,9 @@ _EXAMPLES = [
 def updates_in_turn(eqn: ir.Eqn, graph: Graph) -> Rewrite | None:
     if not is_plain(eqn) or math.prod(ir.shape(eqn.invars[1])[:-1]) > _MOST_UPDATES:
         return None
+    # Under an explicit mesh, a dynamic update wants its operand typed with that mesh already.
+    if len({ir.aval(atom).sharding.mesh for atom in (eqn.invars[0], eqn.invars[2], eqn.outvars[0])}) > 1:
+        return None
     return Rewrite(functools.partial(_scatter, eqn), eqn.invars, "this scatter makes its updates in turn")
 
 

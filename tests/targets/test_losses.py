@@ -308,3 +308,10 @@ def test_gathered_rows_of_a_network_run_at_once_and_not_as_experts(rows, width, 
 
     args = floats(rows, width), floats(width, hidden), floats(hidden, 10), floats(64, dtype=jnp.int32)
     assert applied(fun, *args) == {"ComputeParts"}
+
+
+def test_a_sum_over_a_whole_image_keeps_its_channels_together():
+    def fun(is_done, new, old):
+        return jnp.where(is_done[:, None, None, None], new, old).sum((1, 2, 3))
+
+    assert "SplitShortAxes" not in applied(fun, flags(128), *[floats(128, 10, 10, 4)] * 2)

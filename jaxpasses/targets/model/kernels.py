@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -120,7 +121,10 @@ def arithmetic(eqn: ir.Eqn, target: Rates) -> float:
     if name in families.CUMULATIVE or name in ("argmax", "argmin"):
         return _along_an_axis(eqn, target)
     if name in ("reduce_sum", "reduce_max", "reduce_min") and is_beside_a_short_axis(operand, target):
-        return target.element * _TO_REDUCE_BESIDE_A_SHORT_AXIS * ir.size(operand)
+        # A short axis that is reduced with the axes before it is part of one long row.
+        row = itertools.takewhile(eqn.params["axes"].__contains__, reversed(range(len(ir.shape(operand)))))
+        if ir.count(ir.shape(operand)[axis] for axis in row) <= _LONG_AXIS:
+            return target.element * _TO_REDUCE_BESIDE_A_SHORT_AXIS * ir.size(operand)
     if name in _WEIGHTS:
         return target.element * _WEIGHTS[name] * ir.size(operand)
     if name in families.WINDOWS:

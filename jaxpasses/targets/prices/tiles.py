@@ -23,7 +23,7 @@ _SHARE_THAT_IS_SHORT, _SHARE_FOR_BLOCKS = 1 / 8, 1 / 32
 _SHARE_OF_A_LIMIT = 1 / 3
 # On a CPU, the least value that is worth a look.
 _LEAST_BYTES = 12e6
-# Blocks gain little while scratch memory is reused from call to call. The estimate of it runs high.
+# Blocks gain little while scratch memory is reused from call to call. Estimates of several values run high.
 _LEAST_PEAK = 1.45 * LARGEST_REUSED
 # What a core's own cache holds, and its share of all caches. Two cores are fastest on blocks that fit the first.
 _NEAR_CACHE, _CACHE = 2**18, 2**23
@@ -81,8 +81,9 @@ class Memory:
 
     @property
     def is_worth_a_look(self) -> bool:
-        least = _LEAST_PEAK if self.target.platform == "cpu" else _SHARE_THAT_IS_SHORT * self._capacity
-        return self._peak > min(least, self._limit)
+        if self.target.platform != "cpu":
+            return self._peak > min(_SHARE_THAT_IS_SHORT * self._capacity, self._limit)
+        return self._peak > min(_LEAST_PEAK, self._limit) or memory.bytes_of(self._held[:1]) >= LARGEST_REUSED
 
     def price(self, eqns: Sequence[ir.Eqn], loops: Sequence[Blocks]) -> Price:
         target, timing = self.target, self.target.timing(self._jaxpr)
@@ -118,8 +119,12 @@ class Memory:
         return memory.bytes_of(memory.at_peak(eqns, lambda var: var not in whole and self._is_held(var)))
 
     @functools.cached_property
+    def _held(self) -> list[memory.Held]:
+        return memory.held_at_peak(self._jaxpr, self.target)
+
+    @functools.cached_property
     def _peak(self) -> int:
-        return memory.bytes_of(memory.held_at_peak(self._jaxpr, self.target))
+        return memory.bytes_of(self._held)
 
     @functools.cached_property
     def _all_stored(self) -> int:

@@ -52,6 +52,13 @@ def test_forward_and_backward_work_share_a_loop():
     assert count(rewritten(TileLargeValues(), *large.cross_entropy(8192, 4096)), "scan") == 1
 
 
+def test_attention_without_a_mask_is_tiled_by_default():
+    assert count(
+        rewritten(TileLargeValues(), jax.nn.dot_product_attention, *[normal(0, 2048, 2, 32)] * 3, differentiable=False),
+        "scan",
+    )
+
+
 def test_a_block_is_computed_again_after_a_sum_over_all_rows():
     first, second = find(rewritten(FORCED, *large.normalized_loss(48, 64)), "scan")
     assert count(first.params["jaxpr"], "tanh") == count(second.params["jaxpr"], "tanh") == 1

@@ -315,3 +315,13 @@ def test_a_sum_over_a_whole_image_keeps_its_channels_together():
         return jnp.where(is_done[:, None, None, None], new, old).sum((1, 2, 3))
 
     assert "SplitShortAxes" not in applied(fun, flags(128), *[floats(128, 10, 10, 4)] * 2)
+
+
+def test_the_scalars_of_a_small_loop_are_not_stacked():
+    def loss(gains, xs):
+        def step(state, x):
+            return [0.9 * s + 0.1 * jnp.tanh(g * s + x) for s, g in zip(state, gains)], None
+
+        return sum(lax.scan(step, [jnp.zeros(())] * len(gains), xs)[0])
+
+    assert "RollLoops" not in applied(jax.grad(loss), [floats()] * 40, floats(2000))

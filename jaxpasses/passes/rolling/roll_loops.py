@@ -69,7 +69,10 @@ class RollLoops(Pass):
                 # Otherwise each row that an earlier loop has stacked would be cut out again.
                 follows = any(rows.is_stacked_by_a_loop(trips.varying[place][0]) for place in in_rows)
                 only_moves = all(eqn.primitive.name in families.VIEWS for eqn in trips.body)
-                if only_moves or (spared < self.min_seconds and not follows):
+                is_tiny = (
+                    site.graph.is_in_loop_or_branch and site.timing.total(trips.body) < prices.LEAST_TRIP_IN_A_LOOP
+                )
+                if only_moves or is_tiny or (spared < self.min_seconds and not follows):
                     continue
                 copied = {tuple(ir.variables(x)) for place, x in trips.varying.items() if place not in in_rows} - {()}
                 share, reason = _share_lost(trips, copied, is_batched, site), ""

@@ -11,6 +11,8 @@ from jaxpasses.targets.model import fusion
 from jaxpasses.targets.model.target import Target, Timing
 
 LEAST_TRIPS = 6
+# Inside a loop, trips of fewer seconds may be part of one kernel, where stacking costs more than their work.
+LEAST_TRIP_IN_A_LOOP = 5e-6
 # A remark says why repeats that take this long to compile are left.
 NOTABLE_SECONDS = 1.0
 # XLA's seconds to compile each equation and each kernel, and the generator, which holds a loop of its own.

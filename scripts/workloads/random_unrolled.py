@@ -41,7 +41,9 @@ class Unrolled:
 
     def __call__(self, w, inputs):
         if self.has_gradient:
-            return jax.grad(lambda *args: jnp.sin(self._run(*args) / self.trips).sum(), (0, 1))(w, inputs)
+            # Without a phase for each column, a softmax's gradient would cancel down to its rounding.
+            phases = jnp.arange(self.width)
+            return jax.grad(lambda *args: jnp.sin(self._run(*args) / self.trips + phases).sum(), (0, 1))(w, inputs)
         return self._run(w, inputs)
 
     def arguments(self, rng):

@@ -163,6 +163,7 @@ def _share_lost(trips: Trips, copied: Collection[Sequence[ir.Var]], is_batched: 
         copied=[var for own in copied for var in own],
         folded=[] if draws else [eqn for eqn in later.body if eqn.outvars[0] in site.graph.constants],
         spared=[later.body[step] for pad, total in trips.patches.items() for step in (pad, total.step)],
+        are_independent=all(place.step in trips.sums for place in trips.carried),
     )
     loss = prices.loss(body, is_batched, site.timing, site.target)
     return math.copysign(site.share_lost(Gain(0, 0, abs(loss))), loss)

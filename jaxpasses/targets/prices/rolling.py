@@ -23,6 +23,7 @@ _LARGEST_BATCH = 2**24
 _SMALL_ROW = 2**17
 # The kernels that a trip adds, to count and to test.
 _KERNELS_OF_A_TRIP = 2
+_SHARE_SIDE_BY_SIDE = 0.35
 
 
 class Body(NamedTuple):
@@ -44,6 +45,7 @@ class Body(NamedTuple):
     copied: Sequence[ir.Var]
     folded: Sequence[ir.Eqn]
     spared: Sequence[ir.Eqn]
+    are_independent: bool
 
 
 def most_to_compile(eqns: Sequence[ir.Eqn]) -> float:
@@ -88,7 +90,9 @@ def loss(body: Body, is_batched: bool, timing: Timing, target: Target) -> float:
     each += max(2 * carrying - timing.total(body.eqns) / 2, carrying / 4)
     # A CPU takes twice as long to start a kernel whose code it has not just run.
     each -= starts if target.platform == "cpu" else 0
-    # A stack is filled with zeros first, and all its rows live as long as the last.
-    if (stacks := body.trips * sum(map(ir.nbytes, body.stacked))) > _LARGEST_BATCH:
+    # A CPU runs independent trips side by side, unless they stand in a loop.
+    each += _SHARE_SIDE_BY_SIDE * timing.total(body.eqns) * (body.are_independent and target.platform == "cpu")
+    # What layers stack, such as their weights' gradients, would not all have lived at once.
+    if body.copied and (stacks := body.trips * sum(map(ir.nbytes, body.stacked))) > _LARGEST_BATCH:
         stacking += target.byte * stacks + target.allocating(stacks) / 2
     return stacking + body.trips * (each + folded - timing.total(body.spared))

@@ -142,6 +142,11 @@ def test_trips_that_may_discard_a_product_get_branches_instead(name):
     assert "FunctionalizeConds" in applied and "RollLoops" not in applied
 
 
+def test_large_independent_trips_stay_side_by_side():
+    rows, w = (jax.ShapeDtypeStruct(shape, "f4") for shape in [(200, 512, 256), (256, 256)])
+    assert "slower" in refusal(RollLoops(), lambda rows, w: sum(jnp.tanh(row @ w) @ w for row in rows), rows, w)
+
+
 def test_a_bad_option():
     with pytest.raises(ValueError, match="RollLoops: min_seconds must be a number"):
         RollLoops(min_seconds=-1)

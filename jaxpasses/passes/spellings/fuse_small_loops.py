@@ -37,7 +37,7 @@ class FuseSmallLoops(Pass):
         min_gain: Starting its kernels must take this many times as long as their work. 0 takes every legal chance.
     """
 
-    min_gain: float = 1.5
+    min_gain: float = 1.0
     _runs_last = True
 
     def __post_init__(self) -> None:

@@ -98,6 +98,10 @@ def test_a_part_stops_where_the_mesh_changes_its_kind():
     surroundings.check(surroundings.Case("jax.random.bits", "some_lanes", "unsafe_rbg", has_mesh=True))
 
 
+def test_new_code_in_a_loop_holds_no_high_level_primitive():
+    assert "Respell" in surroundings.check(surroundings.Case("sorted_members_1", "uneven_loop"))
+
+
 SOLVE = [("solve", 1, 1, 1)]
 
 

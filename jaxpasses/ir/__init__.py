@@ -24,6 +24,7 @@ from jaxpasses.ir.build import (
     full_like,
     identity,
     located_at,
+    lowered,
     trace,
     trace_arrays,
     trace_at,

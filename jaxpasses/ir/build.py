@@ -77,6 +77,11 @@ def trace_at(eqn: Eqn, fun: Callable[..., Sequence[Any]], inputs: Sequence[Atom]
         return trace(fun, [atom.aval for atom in inputs], lower=lower)
 
 
+def lowered(code: Jaxpr, at: Eqn) -> Jaxpr:
+    """Without high-level primitives. JAX cannot expand those once they are put into a body that had none."""
+    return trace_at(at, lambda *args: evaluate(code, args), code.invars, lower=True) if code.jaxpr.is_high else code
+
+
 def trace_tree(fun: Callable[..., Any], avals: Sequence[Any], *, lower: bool = True) -> tuple[Jaxpr, Any]:
     """Trace a function that returns a pytree. Gives the tree's structure too."""
     trees = []

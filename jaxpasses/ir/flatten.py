@@ -10,7 +10,7 @@ from jax.extend import core
 
 from jaxpasses.ir import equinox, private, read
 from jaxpasses.ir.bodies import CALLS, bodies, rewrite_everywhere
-from jaxpasses.ir.build import Builder, assemble, constants, evaluate, trace_at
+from jaxpasses.ir.build import Builder, assemble, constants, lowered, trace_at
 from jaxpasses.ir.dead_code import drop_dead_code
 from jaxpasses.ir.read import Eqn, Jaxpr
 
@@ -51,7 +51,7 @@ def plain_body(eqn: Eqn, *, differentiable: bool = False) -> Jaxpr | None:
     plain = _is_plain_call(eqn) or (not differentiable and _only_steers_derivatives(eqn))
     if not plain or _is_annotated(eqn):
         return None
-    return bodies(eqn)[0].jaxpr if differentiable else _lowered(bodies(eqn)[0].jaxpr, eqn)
+    return bodies(eqn)[0].jaxpr if differentiable else lowered(bodies(eqn)[0].jaxpr, eqn)
 
 
 def inline_calls(jaxpr: Jaxpr, body_of: Callable[[Eqn], Jaxpr | None]) -> Jaxpr:
@@ -108,12 +108,7 @@ def _solver(eqn: Eqn) -> Jaxpr:
     first = counts.matvec + counts.vecmat
     invars[first : first + counts.solve] = solve.invars[: counts.solve]
     invars[sum(counts) :] = solve.invars[counts.solve :]
-    return _lowered(assemble(invars, solve.outvars, solve.eqns, solve, consts=constants(solve)), eqn)
-
-
-def _lowered(body: Jaxpr, call: Eqn) -> Jaxpr:
-    """JAX expands the high-level primitives in such a body only when it lowers the call, and not once it is inlined."""
-    return trace_at(call, lambda *args: evaluate(body, args), body.invars, lower=True) if body.jaxpr.is_high else body
+    return lowered(assemble(invars, solve.outvars, solve.eqns, solve, consts=constants(solve)), eqn)
 
 
 def _sampling(eqn: Eqn) -> Jaxpr | None:

@@ -53,6 +53,8 @@ def _rebuild(graph: Graph, steps: Sequence[tuple[int, ...]], parts: dict[tuple[i
         assert at is not None
         outputs = at.outvars if rewrite.outputs is None else rewrite.outputs
         code, inputs = _code(rewrite, at, constants), list(rewrite.inputs)
+        if Hazard.NO_DERIVATIVE in rewrite.hazards or not graph.differentiable:
+            code = ir.lowered(code, at)
         if Hazard.NO_DERIVATIVE in rewrite.hazards and graph.differentiable:
             code, inputs = _differentiated_as(old, outputs, code, inputs, at)
         builder.emit(outputs, inputs, code, at)

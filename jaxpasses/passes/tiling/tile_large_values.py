@@ -74,7 +74,8 @@ class TileLargeValues(Pass):
         # The layers of a model are alike, so what fails in one is not planned again for each.
         failures = collections.Counter[object]()
         for seed in sorted(large, key=ir.nbytes, reverse=True):
-            node, kind = graph.order.node_of[seed], (seed.aval, graph.eqns[graph.order.node_of[seed]].primitive)
+            node = graph.order.node_of[seed]
+            kind = seed.aval, graph.eqns[node].primitive
             is_held = memory.is_held(seed, graph.jaxpr, site.target) or not self.min_gain
             if not is_held or seed in graph.order.results or node in site.fixed or failures[kind] >= _MOST_FAILURES:
                 continue
